@@ -1,0 +1,1 @@
+"""Pretrain GPT models as PaddlePaddle static graphs."""

@@ -1,0 +1,1 @@
+"""The only users of Paddle's private APIs."""

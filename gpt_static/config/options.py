@@ -1,0 +1,154 @@
+"""Dataclass fields that are also command-line flags and rows of the flag reference."""
+
+import argparse
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, dataclass
+from typing import Any, Literal, TypeVar
+
+from gpt_static.errors import InputError
+
+T = TypeVar("T")
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def option(
+    default: Any = MISSING,
+    *,
+    help: str,
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    aliases: tuple[str, ...] = (),
+) -> Any:
+    """Declare a field as a flag of the same name. Without a default, the flag is required."""
+    metadata = {"help": help, "at_least": at_least, "above": above, "below": below, "aliases": aliases}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One flag, as declared by `option` and the field's annotation."""
+
+    name: str
+    kind: type
+    choices: tuple[Any, ...]
+    many: bool
+    default: Any
+    help: str
+    at_least: float | None
+    above: float | None
+    below: float | None
+    aliases: tuple[str, ...]
+
+    @property
+    def required(self) -> bool:
+        return self.default is MISSING
+
+    def parse(self, value: Any) -> Any:
+        """Return `value`, which is text or already typed, as this flag's type; refuse one out of range."""
+        if value is None and self.default is None:
+            return None
+        if self.many:
+            return tuple(map(self._parse_one, value if isinstance(value, list | tuple) else [value]))
+        return self._parse_one(value)
+
+    def _parse_one(self, value: Any) -> Any:
+        parsed = self._convert(str(value))
+        if self.choices and parsed not in self.choices:
+            raise self._refusal(value, "one of " + ", ".join(map(str, self.choices)))
+        if self.at_least is not None and parsed < self.at_least:
+            raise self._refusal(value, f"at least {self.at_least}")
+        if self.above is not None and parsed <= self.above:
+            raise self._refusal(value, f"above {self.above}")
+        if self.below is not None and parsed >= self.below:
+            raise self._refusal(value, f"below {self.below}")
+        return parsed
+
+    def _convert(self, text: str) -> Any:
+        if self.kind is bool:
+            if text.lower() not in _BOOLEANS:
+                raise self._refusal(text, "true or false")
+            return _BOOLEANS[text.lower()]
+        try:
+            parsed = self.kind(text)
+        except ValueError:
+            raise self._refusal(text, "a whole number" if self.kind is int else "a number") from None
+        if self.kind is float and not math.isfinite(parsed):
+            raise self._refusal(text, "a finite number")
+        return parsed
+
+    def _refusal(self, value: Any, wanted: str) -> InputError:
+        return InputError(f"--{self.name} is {str(value)!r}, but must be {wanted}.")
+
+
+def groups_of(cls: type) -> dict[str, type]:
+    """The fields of `cls` that are themselves dataclasses of flags."""
+    return {name: hint for name, hint in typing.get_type_hints(cls).items() if dataclasses.is_dataclass(hint)}  # type: ignore[misc]
+
+
+def own_options(cls: type) -> Iterator[Option]:
+    """The flags that `cls` declares itself, without those of its groups."""
+    hints = typing.get_type_hints(cls)
+    for field in dataclasses.fields(cls):
+        if not field.metadata:
+            continue
+        hint = hints[field.name]
+        if typing.get_origin(hint) in (typing.Union, types.UnionType):
+            hint = typing.get_args(hint)[0]
+        many = typing.get_origin(hint) is tuple
+        if many:
+            hint = typing.get_args(hint)[0]
+        choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
+        yield Option(field.name, type(choices[0]) if choices else hint, choices, many, field.default, **field.metadata)
+
+
+def all_options(cls: type) -> Iterator[Option]:
+    yield from own_options(cls)
+    for group in groups_of(cls).values():
+        yield from own_options(group)
+
+
+def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
+    """Add every flag of `cls`. The parsed namespace holds only those that were given, as text."""
+    for group in (cls, *groups_of(cls).values()):
+        section = parser.add_argument_group((group.__doc__ or "").splitlines()[0].rstrip("."))
+        for flag in own_options(group):
+            note = " Required." if flag.required else "" if flag.default is None else f" Default: {flag.default}."
+            extra: dict[str, Any] = {"nargs": "?", "const": "true"} if flag.kind is bool else {}
+            section.add_argument(
+                *flag.aliases,
+                f"--{flag.name}",
+                dest=flag.name,
+                default=argparse.SUPPRESS,
+                metavar="|".join(map(str, flag.choices)) or flag.kind.__name__.upper(),
+                help=(flag.help + note).replace("%", "%%"),
+                **({"nargs": "+"} if flag.many else extra),
+            )
+
+
+def from_values(cls: type[T], values: Mapping[str, Any]) -> T:
+    """Build `cls` and its groups from flag names and values, checking each one."""
+    known = {flag.name: flag for flag in all_options(cls)}
+    for name in values.keys() - known.keys():
+        raise InputError(f"There is no option {name!r}. See --help for the names.")
+    missing = [f"--{name}" for name, flag in known.items() if flag.required and name not in values]
+    if missing:
+        raise InputError(f"Missing {', '.join(missing)}. See --help.")
+
+    def given(group: type) -> dict[str, Any]:
+        return {flag.name: flag.parse(values[flag.name]) for flag in own_options(group) if flag.name in values}
+
+    return cls(**given(cls), **{name: group(**given(group)) for name, group in groups_of(cls).items()})
+
+
+def to_values(config: Any) -> dict[str, Any]:
+    """The inverse of `from_values`."""
+    values = {flag.name: getattr(config, flag.name) for flag in own_options(type(config))}
+    for name in groups_of(type(config)):
+        values |= to_values(getattr(config, name))
+    return values

@@ -1,0 +1,9 @@
+"""The errors that reach a user as a short message, without a traceback."""
+
+
+class InputError(ValueError):
+    """A flag or file is wrong. The message names it, the cause and the fix. Commands exit with status 2."""
+
+
+class RunError(RuntimeError):
+    """Valid work could not go on, for a cause outside the input. Commands exit with status 1."""

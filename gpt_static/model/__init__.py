@@ -1,0 +1,1 @@
+"""Model families: a parameter table and segments each."""

@@ -1,0 +1,1 @@
+"""The strategy, the topology, parallel layers and pipeline schedules."""

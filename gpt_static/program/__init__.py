@@ -1,0 +1,1 @@
+"""The static programs of a step: forward, backward and update jobs."""
