@@ -1,0 +1,22 @@
+"""The sample index, built from csrc/index. Every call releases the GIL."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def shuffled(size: int, key: int) -> NDArray[np.int64]:
+    """0 .. size - 1 in the order that the 64-bit `key` picks."""
+
+def permute(indices: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
+    """The given entries of a permutation of 0 .. size - 1, which is never built whole."""
+
+class Stream:
+    """The documents `ids[bounds[d] : bounds[d + 1]] for d in order`, laid end to end."""
+
+    def __init__(self, bounds: NDArray[np.int64], order: NDArray[np.int64]) -> None: ...
+    def locate(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """[n, 2]: each token's document, as a place in `order`, and its offset there. PaddleNLP's `sample_idx`."""
+
+    def gather(self, ids: NDArray[np.integer[Any]], positions: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+        """[n, length]: the tokens from each position on."""

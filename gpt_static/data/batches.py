@@ -1,0 +1,44 @@
+"""From windows of ids to the five arrays that a program is fed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.data.store import Ids
+from gpt_static.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Each array is [n, seq_len] and C-contiguous."""
+
+    tokens: NDArray[np.int64]
+    loss_mask: NDArray[np.float32]
+    attention_mask: NDArray[np.int64]
+    position_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+
+
+def check_id_range(ids: Ids, vocab_size: int, source: str) -> None:
+    """Refuse ids that have no row in the model's embedding."""
+    if (smallest := int(ids.min(initial=0))) < 0:
+        raise InputError(f"{source} holds the negative token id {smallest}, so it is damaged. Prepare it again.")
+    if (largest := int(ids.max(initial=0))) >= vocab_size:
+        raise InputError(
+            f"{source} holds token id {largest}, but the model's vocabulary has only {vocab_size} entries. Prepare "
+            f"the text with the model's tokenizer, or use a model whose vocab_size is at least {largest + 1}."
+        )
+
+
+def make_batch(windows: NDArray[np.int64], eos_id: int | None, vocab_size: int) -> Batch:
+    """`windows` is [n, seq_len + 1]. No loss is taken where the input token is end-of-text."""
+    check_id_range(windows, vocab_size, "The dataset in --input_dir")
+    tokens = windows[:, :-1].astype(np.int64, order="C")
+    return Batch(
+        tokens=tokens,
+        loss_mask=np.ones(tokens.shape, np.float32) if eos_id is None else (tokens != eos_id).astype(np.float32),
+        attention_mask=np.ones_like(tokens),
+        position_ids=np.tile(np.arange(tokens.shape[1], dtype=np.int64), (len(tokens), 1)),
+        labels=windows[:, 1:].astype(np.int64, order="C"),
+    )

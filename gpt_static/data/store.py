@@ -1,0 +1,55 @@
+"""Token ids and document boundaries, whichever file format they came from."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.integer[Any]]
+
+# Fingerprints are stored in datasets and checkpoints, so these two may never change.
+_BLOCK_TOKENS = 1 << 16
+_FINGERPRINT_BLOCKS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class TokenStore:
+    """Document d is `ids[bounds[d] : bounds[d + 1]]`. `ids` is usually a mapped file: never read it whole."""
+
+    ids: Ids
+    bounds: NDArray[np.int64]
+
+    @property
+    def documents(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def tokens(self) -> int:
+        return int(self.bounds[-1] - self.bounds[0])
+
+    def document_range(self, begin: int, end: int) -> "TokenStore":
+        return TokenStore(self.ids, self.bounds[begin : end + 1])
+
+    def token_range(self, begin: int, end: int) -> "TokenStore":
+        """`ids[begin:end]`, with the documents at its edges cut short."""
+        inside = self.bounds[np.searchsorted(self.bounds, begin, "right") : np.searchsorted(self.bounds, end)]
+        return TokenStore(self.ids, np.concatenate(([begin], inside, [end])))
+
+    def blocks(self, at_most: int) -> Iterator[Ids]:
+        """All the ids in blocks or, if that takes more than `at_most`, blocks spread evenly from first to last."""
+        last = len(self.ids) - _BLOCK_TOKENS
+        if len(self.ids) <= at_most * _BLOCK_TOKENS:
+            starts = list(range(0, len(self.ids), _BLOCK_TOKENS))
+        else:
+            starts = [last * block // (at_most - 1) for block in range(at_most)]
+        return (self.ids[start : start + _BLOCK_TOKENS] for start in starts)
+
+    def fingerprint(self) -> str:
+        """A hash of every boundary and a bounded share of the ids. The file format and id width play no part."""
+        digest = hashlib.sha256(np.ascontiguousarray(self.bounds, "<i8").data)
+        for block in self.blocks(_FINGERPRINT_BLOCKS):
+            digest.update(block.astype("<u4").data)
+        return digest.hexdigest()[:32]
