@@ -1,0 +1,53 @@
+"""Tokenize text into a dataset for training."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gpt_static.config.options import add_flags, from_values
+from gpt_static.config.prepare import PrepareConfig
+from gpt_static.data.prepare import Progress, prepare
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, PrepareConfig)
+
+
+def run(flags: dict[str, Any]) -> None:
+    config = from_values(PrepareConfig, flags)
+    with _progress(config.log_interval) as progress:
+        result = prepare(config, progress)
+    dropped = f" Empty documents dropped: {result.empty_documents:,}." if result.empty_documents else ""
+    print(f"Wrote {_counts(result.documents, result.tokens)} to {' and '.join(map(str, result.paths))}.{dropped}")
+
+
+def _counts(documents: int, tokens: int) -> str:
+    return f"{tokens:,} tokens in {documents:,} document{'' if documents == 1 else 's'}"
+
+
+@contextmanager
+def _progress(log_interval: int) -> Iterator[Progress]:
+    """A live line on a terminal; elsewhere, a line every `log_interval` documents."""
+    if not sys.stderr.isatty():
+
+        def log(documents: int, tokens: int) -> None:
+            if documents % log_interval == 0:
+                print(f"Tokenized {_counts(documents, tokens)}", file=sys.stderr)
+
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.live import Live
+
+    latest = (0, 0)
+
+    def remember(documents: int, tokens: int) -> None:
+        nonlocal latest
+        latest = (documents, tokens)
+
+    console = Console(stderr=True, highlight=False)
+    with Live(get_renderable=lambda: f"Tokenized {_counts(*latest)}", console=console, transient=True):
+        yield remember
