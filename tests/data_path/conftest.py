@@ -1,0 +1,34 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpt_static.data.tokenizer import load_tokenizer
+from gpt_static.errors import InputError
+
+
+@pytest.fixture(scope="session")
+def tokens_dir():
+    return Path(__file__).parents[1] / "data" / "tokens"
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    try:
+        return load_tokenizer("gpt2-en")
+    except InputError as error:
+        if "Hugging Face hub" not in str(error):
+            raise
+        pytest.skip(f"needs GPT-2's tokenizer: {error}")
+
+
+@pytest.fixture
+def foreign(tmp_path):
+    """Write a dataset with NumPy alone, as another tool would, and return its prefix."""
+
+    def write(ids, name="corpus", **index):
+        np.save(tmp_path / f"{name}_ids.npy", ids)
+        np.savez(tmp_path / f"{name}_idx.npz", **index)
+        return str(tmp_path / name)
+
+    return write
