@@ -1,0 +1,38 @@
+// The stock ops whose CPU kernels we replace. They share one translation unit, as Paddle's headers compile slowly.
+#include <mutex>
+
+#include "stock_arithmetic.h"
+#include "stock_attention.h"
+#include "stock_layers.h"
+
+namespace gpt_static::stock {
+namespace {
+
+void install_all() {
+  Replacement<matmul>::install("matmul");
+  Replacement<add>::install("add");
+  Replacement<sum>::install("sum");
+  Replacement<squared_l2_norm>::install("squared_l2_norm");
+  Replacement<adamw>::install("adamw", {DataType::FLOAT32});
+  Replacement<layer_norm>::install("layer_norm");
+  Replacement<layer_norm_grad>::install("layer_norm_grad");
+  Replacement<gelu>::install("gelu");
+  Replacement<gelu_grad>::install("gelu_grad");
+  Replacement<dropout>::install("dropout");
+  Replacement<dropout_grad>::install("dropout_grad");
+  Replacement<embedding>::install("embedding");
+  Replacement<embedding_grad>::install("embedding_grad");
+  Replacement<cross_entropy>::install("cross_entropy_with_softmax", {DataType::FLOAT32});
+  Replacement<cross_entropy_grad>::install("cross_entropy_with_softmax_grad", {DataType::FLOAT32});
+  Replacement<flash_attn>::install("flash_attn");
+  Replacement<flash_attn_grad>::install("flash_attn_grad");
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) void gpt_static_replace_kernels() {
+  static std::once_flag once;
+  std::call_once(once, install_all);
+}
+
+}  // namespace gpt_static::stock

@@ -1,0 +1,72 @@
+// flash_attn and its gradient, under Paddle's names and signatures. Paddle has no CPU kernel to fall back on.
+#pragma once
+
+#include "registry.h"
+
+namespace gpt_static::stock {
+
+// `shape` is [batch, seq, heads, head_size].
+template <class Elements>
+Heads<Elements> heads_of(Elements elements, const phi::DDim& shape, int64_t kv_heads) {
+  return {elements, shape[2] * shape[3], shape[2] / kv_heads * shape[3]};
+}
+
+inline AttentionProblem problem_of(const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
+                                   const OptionalTensor& mask, bool causal) {
+  require(!mask, "flash_attn takes no attn_mask");
+  const phi::DDim &queries = q.dims(), &keys = k.dims();
+  require(queries.size() == 4 && keys.size() == 4 && keys == v.dims() && queries[0] == keys[0] &&
+              queries[3] == keys[3] && k.numel() > 0,
+          "flash_attn needs q, k and v as [batch, seq, heads, head_size], with one batch and one head size");
+  const int64_t kv_heads = keys[2];
+  require(queries[2] % kv_heads == 0, "flash_attn's key heads must divide its query heads");
+  require(!causal || queries[1] <= keys[1], "causal flash_attn needs a key for each query");
+  AttentionProblem problem{queries[0], queries[1], keys[1], kv_heads, queries[2] / kv_heads, queries[3], causal};
+  problem.q = heads_of(reading(q), queries, kv_heads);
+  problem.k = heads_of(reading(k), keys, kv_heads);
+  problem.v = heads_of(reading(v), keys, kv_heads);
+  return problem;
+}
+
+inline void flash_attn(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
+                       const OptionalTensor& fixed_seed_offset, const OptionalTensor& mask, float dropout, bool causal,
+                       bool return_softmax, bool is_test, const std::string& /*generator*/, DenseTensor* out,
+                       DenseTensor* /*softmax*/, DenseTensor* log_sum, DenseTensor* seed_offset) {
+  require(!return_softmax, "flash_attn cannot return the softmax");
+  Attention args{problem_of(q, k, v, mask, causal)};
+  seed_attention(args.problem, is_test ? 0 : dropout, fixed_seed_offset.get_ptr());
+  args.out = allocate(context, out, q.dtype());
+  if (log_sum) {
+    // Paddle infers rows padded to a multiple of 128, as its GPU kernel has them.
+    args.log_sum_stride = (args.problem.queries + 127) / 128 * 128;
+    log_sum->Resize({q.dims()[0], q.dims()[2], args.log_sum_stride});
+    args.log_sum = allocate_floats(context, log_sum);
+    std::fill_n(args.log_sum, log_sum->numel(), 0.0f);
+  }
+  if (seed_offset) {
+    seed_offset->Resize({2});
+    int64_t* saved = context.Alloc<int64_t>(seed_offset);
+    saved[0] = args.problem.seed;
+    saved[1] = args.problem.offset;
+  }
+  kernels().attention(args);
+}
+
+inline void flash_attn_grad(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
+                            const DenseTensor& out, const DenseTensor& log_sum, const DenseTensor& seed_offset,
+                            const OptionalTensor& mask, const DenseTensor& dout, float dropout, bool causal,
+                            DenseTensor* dq, DenseTensor* dk, DenseTensor* dv) {
+  AttentionGrad args{problem_of(q, k, v, mask, causal), reading(out), reading(dout), log_sum.data<float>(),
+                     last_size(log_sum)};
+  require(out.dims() == q.dims() && dout.dims() == q.dims() && args.log_sum_stride >= args.problem.queries &&
+              log_sum.numel() == q.dims()[0] * q.dims()[2] * args.log_sum_stride,
+          "flash_attn_grad's tensors do not match q");
+  seed_attention(args.problem, dropout, &seed_offset);
+  const int64_t kv_heads = args.problem.kv_heads;
+  args.dq = heads_of(allocate(context, dq, q.dtype()), q.dims(), kv_heads);
+  args.dk = heads_of(allocate(context, dk, k.dtype()), k.dims(), kv_heads);
+  args.dv = heads_of(allocate(context, dv, v.dtype()), v.dims(), kv_heads);
+  kernels().attention_grad(args);
+}
+
+}  // namespace gpt_static::stock

@@ -1,0 +1,121 @@
+// What the maths offers to the Paddle bindings: plain argument structs and one table of functions for each
+// instruction set. Nothing here has a function body, so no code is shared between instruction sets.
+#pragma once
+
+#include <cstdint>
+
+namespace gpt_static {
+
+// How a tensor is stored. The arithmetic is always fp32.
+enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+
+// Contiguous elements. An optional one that is absent has no data.
+struct Input {
+  const void* data;
+  Dtype type;
+};
+struct Output {
+  void* data;
+  Dtype type;
+};
+
+// c[m, n] = op(a)[m, k] op(b)[k, n], plus bias[n] if given, plus the old c if `accumulate`.
+struct Gemm {
+  int64_t m, n, k;
+  Input a, b, bias;
+  Output c;
+  bool transpose_a, transpose_b, accumulate;
+};
+
+// x and y are [rows, columns]; scale and bias [columns]; mean and variance [rows], or null.
+struct LayerNorm {
+  int64_t rows, columns;
+  float epsilon;
+  Input x, scale, bias;
+  Output y;
+  float *mean, *variance;
+};
+
+// Every output is optional. `accumulate` adds to dscale and dbias.
+struct LayerNormGrad {
+  int64_t rows, columns;
+  float epsilon;
+  Input x, scale, dy;
+  const float *mean, *variance;
+  Output dx, dscale, dbias;
+  bool accumulate;
+};
+
+// Where the heads of one tensor lie, in elements. Query head `member` of key/value group `group` starts at
+// token * token_stride + group * group_stride + member * head_size, which covers separate and packed q/k/v.
+template <class Elements>
+struct Heads {
+  Elements elements;
+  int64_t token_stride, group_stride;
+};
+
+struct AttentionProblem {
+  int64_t batch, queries, keys, kv_heads, group_size, head_size;
+  bool causal;  // The last query sees the last key.
+  float dropout;
+  uint64_t seed, offset;
+  Heads<Input> q, k, v;
+};
+
+// out and dout are [batch, queries, heads, head_size]; log_sum is [batch, heads, log_sum_stride].
+struct Attention {
+  AttentionProblem problem;
+  Output out;
+  float* log_sum;
+  int64_t log_sum_stride;
+};
+struct AttentionGrad {
+  AttentionProblem problem;
+  Input out, dout;
+  const float* log_sum;
+  int64_t log_sum_stride;
+  Heads<Output> dq, dk, dv;  // Each is optional.
+};
+
+// Hard labels, each below `classes` or equal to `ignored`.
+struct Labels {
+  int64_t rows, classes, ignored;
+  const int64_t* ids;
+};
+
+struct AdamW {
+  int64_t count;
+  float *param, *moment1, *moment2;
+  Input grad;
+  float grad_scale;
+  float* cleared;  // Zeroed once the gradient is read, or null.
+  double rate, decay, beta1, beta2, epsilon, beta1_power, beta2_power;
+};
+
+struct Kernels {
+  void (*gemm)(const Gemm&);
+  void (*convert)(int64_t count, Input x, Output y);
+  void (*fill_zero)(int64_t count, Output x);
+  void (*add)(int64_t count, Input x, Input y, Output sum);
+  void (*add_row)(int64_t rows, int64_t columns, Input x, Input row, Output sum);
+  void (*gelu)(int64_t count, Input x, Output y);
+  void (*gelu_grad)(int64_t count, Input x, Input dy, Output dx);
+  void (*dropout)(int64_t count, float rate, uint64_t seed, Input x, Output y, uint8_t* kept);
+  void (*dropout_grad)(int64_t count, float rate, const uint8_t* kept, Input dy, Output dx);
+  void (*sum_rows)(int64_t rows, int64_t columns, Input x, Output sum, bool accumulate);
+  double (*sum_squares)(int64_t count, Input x);
+  void (*layer_norm)(const LayerNorm&);
+  void (*layer_norm_grad)(const LayerNormGrad&);
+  void (*attention)(const Attention&);
+  void (*attention_grad)(const AttentionGrad&);
+  void (*gather_rows)(int64_t count, int64_t columns, const int64_t* ids, Input table, Output rows);
+  void (*scatter_add_rows)(int64_t count, int64_t columns, const int64_t* ids, Input rows, float* table);
+  void (*cross_entropy)(const Labels&, const float* logits, float* softmax, float* loss);
+  void (*cross_entropy_grad)(const Labels&, const float* softmax, const float* dloss, float* dlogits);
+  void (*adamw)(const AdamW&);
+};
+
+// The table that gpt_static_select chose.
+const Kernels& kernels();
+
+}  // namespace gpt_static

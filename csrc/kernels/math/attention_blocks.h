@@ -1,0 +1,128 @@
+// How both passes of attention cut their work into blocks.
+//
+// Scores are held as [keys, queries]. A vector then spans queries, and softmax needs no sum across lanes.
+#pragma once
+
+#include "dropout.h"
+#include "tile.h"
+
+namespace gpt_static {
+namespace {
+
+constexpr int64_t kQueryBlock = 64;
+constexpr int64_t kKeyBlock = 64;
+// Along the causal diagonal, smaller blocks skip more of the masked triangle.
+constexpr int64_t kDiagonalKeyBlock = 32;
+
+// Consecutive queries of one head.
+struct QueryBlock {
+  int64_t sample, group, member, begin, size;
+};
+
+// Consecutive keys. The first `skipped` queries of the query block, whole vectors of them, see none of these.
+struct KeyBlock {
+  int64_t begin, size, skipped;
+  bool masked;
+};
+
+// Hands out consecutive pieces of one scratch buffer.
+struct Carver {
+  float* next;
+  float* take(int64_t count) { return (next += count) - count; }
+};
+
+inline int64_t head_index(const AttentionProblem& p, const QueryBlock& block) {
+  return (block.sample * p.kv_heads + block.group) * p.group_size + block.member;
+}
+
+// The first query of the block, in q, in the output or in one of their gradients.
+template <class Elements>
+Elements first_query(const AttentionProblem& p, const Heads<Elements>& heads, const QueryBlock& block) {
+  return heads.elements + ((block.sample * p.queries + block.begin) * heads.token_stride +
+                           block.group * heads.group_stride + block.member * p.head_size);
+}
+
+template <class Elements>
+Elements first_key(const AttentionProblem& p, const Heads<Elements>& heads, int64_t sample, int64_t group) {
+  return heads.elements + (sample * p.keys * heads.token_stride + group * heads.group_stride);
+}
+
+// The layout of the output: [batch, queries, heads, head_size].
+template <class Elements>
+Heads<Elements> dense_heads(const AttentionProblem& p, Elements elements) {
+  return {elements, p.kv_heads * p.group_size * p.head_size, p.group_size * p.head_size};
+}
+
+inline float score_scale(const AttentionProblem& p) { return 1 / __builtin_sqrt(p.head_size); }
+
+inline int64_t attention_elements(const AttentionProblem& p) {
+  return p.batch * p.kv_heads * p.group_size * p.queries * p.keys * p.head_size / kProductsPerElement;
+}
+
+// The last key that the block's first query sees.
+inline int64_t horizon(const AttentionProblem& p, const QueryBlock& block) {
+  return p.causal ? block.begin + p.keys - p.queries : p.keys - 1;
+}
+
+// body(keys) for each block of keys that some query of the block sees.
+template <class Body>
+void for_key_blocks(const AttentionProblem& p, const QueryBlock& queries, Body body) {
+  const int64_t last_shared = horizon(p, queries), end = smaller(p.keys, last_shared + queries.size);
+  for (int64_t begin = 0; begin < end;) {
+    const bool masked = smaller(end, begin + kKeyBlock) - 1 > last_shared;
+    const int64_t size = smaller(masked ? kDiagonalKeyBlock : kKeyBlock, end - begin);
+    body(KeyBlock{begin, size, larger(0, begin - last_shared) / kLanes * kLanes, masked});
+    begin += size;
+  }
+}
+
+// scores[key, query] = keys[key, :] . queries_transposed[:, query], for whole vectors of the queries not skipped.
+inline void dot_blocks(const AttentionProblem& p, const QueryBlock& queries, const KeyBlock& keys,
+                       const float* all_keys, const float* queries_transposed, float* scores) {
+  const int64_t stride = round_up(p.head_size, kLanes);
+  multiply({keys.size,
+            round_up(queries.size, kLanes) - keys.skipped,
+            p.head_size,
+            {all_keys + keys.begin * stride, stride, 1},
+            {queries_transposed + keys.skipped, kQueryBlock},
+            scores + keys.skipped,
+            kQueryBlock});
+}
+
+// sums[:, query] += the sum over the keys of values[key, :] * weights[key, query].
+inline void add_weighted_keys(const AttentionProblem& p, const QueryBlock& queries, const KeyBlock& keys,
+                              const float* all_values, const float* weights, float* sums) {
+  const int64_t stride = round_up(p.head_size, kLanes);
+  multiply({p.head_size,
+            round_up(queries.size, kLanes) - keys.skipped,
+            keys.size,
+            {all_values + keys.begin * stride, 1, stride},
+            {weights + keys.skipped, kQueryBlock},
+            sums + keys.skipped,
+            kQueryBlock,
+            keys.begin > 0});
+}
+
+// Sets the scores of keys that lie in a query's future to minus infinity.
+inline void mask_future(const AttentionProblem& p, const QueryBlock& queries, const KeyBlock& keys, float* scores) {
+  if (!keys.masked) return;
+  for (int64_t key = 0; key < keys.size; ++key) {
+    const int32_t blind = keys.begin + key - horizon(p, queries);
+    for (int32_t query = keys.skipped; query < blind; query += kLanes) {
+      float* at = scores + key * kQueryBlock + query;
+      store(at, lane_numbers() < blind - query ? splat(-kInfinity) : load(at));
+    }
+  }
+}
+
+// The position of a weight in its head's mask is key * queries + query.
+inline DropoutMask attention_mask(const AttentionProblem& p, const QueryBlock& block) {
+  return DropoutMask(p.dropout, scramble(p.seed) + p.offset, head_index(p, block));
+}
+
+inline void scale_vectors(float* data, int64_t count, float factor) {
+  for (int64_t i = 0; i < count; i += kLanes) store(data + i, load(data + i) * factor);
+}
+
+}  // namespace
+}  // namespace gpt_static

@@ -1,0 +1,138 @@
+// The backward pass of attention. It rebuilds each block of weights from the saved logarithm of the softmax sums.
+#pragma once
+
+#include "attention_blocks.h"
+
+namespace gpt_static {
+namespace {
+
+// One thread's buffers. A key/value head stays with one thread, which fixes the order of the sums in dk and dv.
+class AttentionBackward {
+ public:
+  explicit AttentionBackward(const AttentionGrad& args)
+      : args_(args), p_(args.problem), stride_(round_up(p_.head_size, kLanes)) {
+    const int64_t head = p_.keys * stride_, block = stride_ * kQueryBlock;
+    Carver memory{scratch(Scratch::kThread, 4 * head + 5 * block + (2 * kKeyBlock + 2) * kQueryBlock)};
+    keys_ = memory.take(head);
+    values_ = memory.take(head);
+    dkeys_ = memory.take(head);
+    dvalues_ = memory.take(head);
+    queries_ = memory.take(block);
+    dout_ = memory.take(block);
+    queries_transposed_ = memory.take(block);
+    dout_transposed_ = memory.take(block);
+    dqueries_transposed_ = memory.take(block);
+    weights_ = memory.take(kKeyBlock * kQueryBlock);
+    dscores_ = memory.take(kKeyBlock * kQueryBlock);
+    log_sums_ = memory.take(kQueryBlock);
+    baselines_ = memory.take(kQueryBlock);
+  }
+
+  void run_head(int64_t sample, int64_t group) {
+    widen(p_.keys, p_.head_size, first_key(p_, p_.k, sample, group), p_.k.token_stride, keys_, stride_);
+    widen(p_.keys, p_.head_size, first_key(p_, p_.v, sample, group), p_.v.token_stride, values_, stride_);
+    clear(dkeys_, p_.keys * stride_);
+    clear(dvalues_, p_.keys * stride_);
+    for (int64_t member = 0; member < p_.group_size; ++member) {
+      for (int64_t begin = 0; begin < p_.queries; begin += kQueryBlock) {
+        run_block({sample, group, member, begin, smaller(kQueryBlock, p_.queries - begin)});
+      }
+    }
+    store_head(dkeys_, args_.dk, sample, group);
+    store_head(dvalues_, args_.dv, sample, group);
+  }
+
+ private:
+  void store_head(const float* from, const Heads<Output>& to, int64_t sample, int64_t group) const {
+    if (to.elements.data)
+      narrow(p_.keys, p_.head_size, from, stride_, first_key(p_, to, sample, group), to.token_stride);
+  }
+
+  void run_block(const QueryBlock& block) {
+    load_block(block);
+    for_key_blocks(p_, block, [&](const KeyBlock& keys) {
+      dot_blocks(p_, block, keys, keys_, queries_transposed_, weights_);
+      dot_blocks(p_, block, keys, values_, dout_transposed_, dscores_);
+      mask_future(p_, block, keys, weights_);
+      for (int64_t query = keys.skipped; query < block.size; query += kLanes) softmax_grad(block, keys, query);
+      add_weighted_queries(block, keys, weights_, dout_, dvalues_);
+      add_weighted_queries(block, keys, dscores_, queries_, dkeys_);
+      add_weighted_keys(p_, block, keys, keys_, dscores_, dqueries_transposed_);
+    });
+    if (!args_.dq.elements.data) return;
+    float* rows = queries_;  // The queries are spent.
+    widen_transposed(p_.head_size, block.size, input(dqueries_transposed_), kQueryBlock, rows, stride_);
+    scale_vectors(rows, block.size * stride_, score_scale(p_));
+    narrow(block.size, p_.head_size, rows, stride_, first_query(p_, args_.dq, block), args_.dq.token_stride);
+  }
+
+  void load_block(const QueryBlock& block) {
+    const Heads<Input> out = dense_heads(p_, args_.out), dout = dense_heads(p_, args_.dout);
+    widen(block.size, p_.head_size, first_query(p_, p_.q, block), p_.q.token_stride, queries_, stride_);
+    scale_vectors(queries_, block.size * stride_, score_scale(p_));
+    widen(block.size, p_.head_size, first_query(p_, dout, block), dout.token_stride, dout_, stride_);
+    widen_transposed(block.size, p_.head_size, input(queries_), stride_, queries_transposed_, kQueryBlock);
+    widen_transposed(block.size, p_.head_size, input(dout_), stride_, dout_transposed_, kQueryBlock);
+    widen(1, block.size, input(args_.log_sum + head_index(p_, block) * args_.log_sum_stride + block.begin), 0,
+          log_sums_, 0);
+    clear(baselines_, kQueryBlock);
+    const Input first_out = first_query(p_, out, block);
+    for (int64_t query = 0; query < block.size; ++query) {
+      Vec dots{};
+      for_vectors(0, p_.head_size, [&](int64_t j, int lanes) {
+        dots += load(dout_ + query * stride_ + j) * load(first_out, query * out.token_stride + j, lanes);
+      });
+      baselines_[query] = sum_lanes(dots);
+    }
+  }
+
+  // For one vector of queries: scores become weights, and gradients of weights become gradients of scores.
+  void softmax_grad(const QueryBlock& block, const KeyBlock keys, int64_t query) {
+    const Vec log_sum = load(log_sums_ + query), baseline = load(baselines_ + query);
+    const DropoutMask mask = attention_mask(p_, block);
+    const bool dropping = p_.dropout > 0;
+    for (int64_t key = 0; key < keys.size; ++key) {
+      const int64_t at = key * kQueryBlock + query;
+      const Vec softmax = exponential(load(weights_ + at) - log_sum);
+      Vec weights = softmax, dsoftmax = load(dscores_ + at);
+      if (dropping) {
+        const Vec factors = mask.factors((keys.begin + key) * p_.queries + block.begin + query);
+        weights *= factors;
+        dsoftmax *= factors;
+      }
+      store(weights_ + at, weights);
+      store(dscores_ + at, softmax * (dsoftmax - baseline));
+    }
+  }
+
+  // sums[key, :] += the sum over the queries of weights[key, query] * rows[query, :].
+  void add_weighted_queries(const QueryBlock& block, const KeyBlock& keys, const float* weights, const float* rows,
+                            float* sums) const {
+    multiply({keys.size,
+              stride_,
+              block.size - keys.skipped,
+              {weights + keys.skipped, kQueryBlock, 1},
+              {rows + keys.skipped * stride_, stride_},
+              sums + keys.begin * stride_,
+              stride_,
+              true});
+  }
+
+  const AttentionGrad& args_;
+  const AttentionProblem p_;
+  const int64_t stride_;
+  float *keys_, *values_, *dkeys_, *dvalues_;                            // [keys, stride]
+  float *queries_, *dout_;                                               // [kQueryBlock, stride]
+  float *queries_transposed_, *dout_transposed_, *dqueries_transposed_;  // [head_size, kQueryBlock]
+  float *weights_, *dscores_;                                            // [kKeyBlock, kQueryBlock]
+  float *log_sums_, *baselines_;                                         // [kQueryBlock]; a baseline is out . dout
+};
+
+inline void attention_grad(const AttentionGrad& args) {
+  const AttentionProblem& p = args.problem;
+  parallel_for(p.batch * p.kv_heads, attention_elements(p),
+               [&](int64_t head) { AttentionBackward(args).run_head(head / p.kv_heads, head % p.kv_heads); });
+}
+
+}  // namespace
+}  // namespace gpt_static

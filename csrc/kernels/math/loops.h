@@ -1,0 +1,69 @@
+// Loops over vectors and over threads.
+//
+// Results must not depend on the number of threads. So work is cut into pieces by its shape alone, threads only
+// share out those pieces, and partial sums are added in the order of the pieces.
+#pragma once
+
+#include "../runtime.h"
+#include "simd.h"
+
+namespace gpt_static {
+namespace {
+
+constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+// With fewer elements than this, waking the team costs more than it saves.
+constexpr int64_t kParallelElements = 16384;
+// A vector unit does about this many multiply-adds in the time that one element takes to stream through.
+constexpr int64_t kProductsPerElement = 8;
+
+template <class T = float>
+T* scratch(Scratch kind, int64_t count) {
+  return static_cast<T*>(scratch_bytes(kind, count * sizeof(T)));
+}
+
+// body(index, lanes) for each vector of [begin, end). Flattening makes `lanes` a constant in the main loop.
+template <class Body>
+__attribute__((flatten)) ALWAYS_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
+  int64_t index = begin;
+  for (; index + kLanes <= end; index += kLanes) body(index, kLanes);
+  if (index < end) body(index, static_cast<int>(end - index));
+}
+
+// body(thread, threads) on each thread. `elements` measures the whole job.
+template <class Body>
+void on_team(int64_t elements, const Body& body) {
+  const TeamFunction call = [](const void* context, int thread, int threads) {
+    (*static_cast<const Body*>(context))(thread, threads);
+  };
+  run_team(elements >= kParallelElements, call, &body);
+}
+
+// body(piece) for pieces of equal cost. Each thread takes one run of them, so from op to op it meets the same rows.
+template <class Body>
+void parallel_for(int64_t pieces, int64_t elements, const Body& body) {
+  on_team(pieces > 1 ? elements : 0, [&](int thread, int threads) {
+    const int64_t end = pieces * (thread + 1) / threads;
+    for (int64_t piece = pieces * thread / threads; piece < end; ++piece) body(piece);
+  });
+}
+
+// body(begin, end) for spans that cover `count` elements.
+template <class Body>
+void parallel_spans(int64_t count, const Body& body) {
+  constexpr int64_t kSpan = 4096;
+  parallel_for(divide_up(count, kSpan), count,
+               [&](int64_t span) { body(span * kSpan, smaller(count, (span + 1) * kSpan)); });
+}
+
+// body(index, lanes) for each vector of `count` elements.
+template <class Body>
+void parallel_vectors(int64_t count, const Body& body) {
+  parallel_spans(count, [&](int64_t begin, int64_t end) { for_vectors(begin, end, body); });
+}
+
+}  // namespace
+}  // namespace gpt_static

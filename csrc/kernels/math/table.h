@@ -1,0 +1,48 @@
+// All the maths, for one instruction set.
+//
+// The linker keeps one copy of each inline function or template instance that has external linkage, and that could
+// be the AVX-512 copy. So everything under math/ lies in an unnamed namespace and uses no standard library template.
+#pragma once
+
+#include "adamw.h"
+#include "attention.h"
+#include "attention_grad.h"
+#include "cross_entropy.h"
+#include "dropout.h"
+#include "elementwise.h"
+#include "embedding.h"
+#include "gelu.h"
+#include "gemm.h"
+#include "layer_norm.h"
+#include "reduce.h"
+
+namespace gpt_static {
+namespace {
+
+constexpr Kernels make_table() {
+  Kernels table{};
+  table.gemm = gemm;
+  table.convert = convert;
+  table.fill_zero = fill_zero;
+  table.add = add;
+  table.add_row = add_row;
+  table.gelu = gelu;
+  table.gelu_grad = gelu_grad;
+  table.dropout = dropout;
+  table.dropout_grad = dropout_grad;
+  table.sum_rows = sum_rows;
+  table.sum_squares = sum_squares;
+  table.layer_norm = layer_norm;
+  table.layer_norm_grad = layer_norm_grad;
+  table.attention = attention;
+  table.attention_grad = attention_grad;
+  table.gather_rows = gather_rows;
+  table.scatter_add_rows = scatter_add_rows;
+  table.cross_entropy = cross_entropy;
+  table.cross_entropy_grad = cross_entropy_grad;
+  table.adamw = adamw;
+  return table;
+}
+
+}  // namespace
+}  // namespace gpt_static

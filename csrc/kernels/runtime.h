@@ -1,0 +1,23 @@
+// Threads and scratch memory. They are compiled once, for the baseline CPU, and called by every instruction set.
+#pragma once
+
+#include <cstdint>
+
+namespace gpt_static {
+
+using TeamFunction = void (*)(const void* context, int thread, int threads);
+
+// Calls `function` on every thread of the OpenMP team, or on this thread alone unless `parallel`.
+void run_team(bool parallel, TeamFunction function, const void* context);
+
+enum class Scratch {
+  kThread,  // Taken inside a team, for that thread's own use.
+  kShared,  // Taken before a team starts, for all its threads.
+};
+
+// Uninitialized, cache-line aligned memory. It lasts until this thread next asks for the same kind.
+void* scratch_bytes(Scratch kind, int64_t bytes);
+
+int64_t level2_cache_bytes();
+
+}  // namespace gpt_static

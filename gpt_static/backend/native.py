@@ -1,0 +1,57 @@
+"""Loads our CPU kernels into Paddle. See docs/kernels.md."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+
+from gpt_static.errors import InputError, RunError
+
+ISA_VARIABLE = "GPT_STATIC_ISA"
+INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # Fastest first.
+
+
+@functools.cache
+def load_kernels() -> None:
+    """Replace Paddle's CPU kernels with ours, and register the fused ops. This holds for the rest of the process."""
+    from paddle.base import core
+
+    library = _library()
+    library.gpt_static_select(instruction_set().encode())
+    library.gpt_static_replace_kernels()
+    core.load_op_meta_info_and_register_op(_library_path())
+
+
+@functools.cache
+def instruction_set() -> str:
+    """The one that the kernels use: the fastest that this CPU has, unless GPT_STATIC_ISA names another."""
+    supported = supported_instruction_sets()
+    wanted = os.environ.get(ISA_VARIABLE) or supported[0]
+    if wanted not in supported:
+        cause = "this CPU lacks that instruction set" if wanted in INSTRUCTION_SETS else "no such instruction set"
+        raise InputError(f"{ISA_VARIABLE}={wanted}: {cause}. Unset it, or choose from {', '.join(supported)}.")
+    return wanted
+
+
+def supported_instruction_sets() -> list[str]:
+    """Fastest first. Asking changes none of Paddle's kernels."""
+    return [name for name in INSTRUCTION_SETS if _library().gpt_static_supports(name.encode())]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    # In an editable install, the loader finds Paddle's libraries only because they are loaded already.
+    importlib.import_module("paddle")
+    try:
+        library = ctypes.CDLL(_library_path())
+    except OSError as error:
+        raise RunError(f"The CPU kernels do not load: {error}. Reinstall gpt-static beside Paddle 3.3.1.") from error
+    library.gpt_static_supports.restype = ctypes.c_bool
+    return library
+
+
+def _library_path() -> str:
+    spec = importlib.util.find_spec("gpt_static.backend._kernels")
+    if spec is None or spec.origin is None:
+        raise RunError("The CPU kernels are not built. In the checkout, run: pip install -e '.[cpu]'")
+    return spec.origin
