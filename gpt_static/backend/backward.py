@@ -1,0 +1,143 @@
+"""Reverse-mode differentiation of a recorded list of ops.
+
+Paddle supplies the gradient of each op. The walk is ours, because Paddle's gives collectives no gradient without a
+word, keeps the inputs of every `add` alive until the backward job, and cannot hand over each weight's gradient as
+soon as it exists.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import paddle
+from paddle.autograd.backward_utils import ValueDict, ValueSet
+from paddle.base import core
+
+from gpt_static.backend import collectives, ops
+from gpt_static.backend.collectives import Ring
+from gpt_static.backend.graph import Operation, Value, dtype_of
+
+_FLOATS = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Tape:
+    """The ops that lead from `input` (None at the model's start) and the named weights to `output`."""
+
+    ops: Sequence[Operation]
+    input: Value | None
+    weights: Mapping[str, Value]
+    output: Value
+
+
+def differentiate(
+    tape: Tape,
+    output_gradient: Value,
+    weights: Mapping[str, Value],
+    rings: Sequence[Ring],
+    deliver: Callable[[str, Value], None],
+) -> Value | None:
+    """Emit the backward ops of `tape`, `deliver` the gradient of each weight, and return that of the input.
+
+    The backward ops read `weights` in place of the tape's own, so that a gathered or cast copy need not be kept.
+    """
+    names = ValueDict({value: name for name, value in tape.weights.items()})
+    tracked = _downstream(tape)
+    gradients = ValueDict({tape.output: output_gradient})
+    missing = set(tape.weights)
+    for op in reversed(tape.ops):
+        results = _results(op)
+        if op.name() == "builtin.split" or not any(result in gradients for result in results):
+            continue
+        sources = op.operands_source()
+        node = _Node(
+            op,
+            inputs=[weights[names[source]] if source in names else source for source in sources],
+            wanted=[source in tracked for source in sources],
+            gradients=[gradients[result] if result in gradients else None for result in results],  # noqa: SIM401
+            rings=rings,
+        )
+        for source, wanted, gradient in zip(sources, node.wanted, _rule(node), strict=False):
+            if not wanted or gradient is None:
+                continue
+            if source in names:
+                missing.discard(names[source])
+                deliver(names[source], gradient)
+            else:
+                gradients[source] = ops.add(gradients[source], gradient) if source in gradients else gradient
+    if missing:
+        raise AssertionError(f"No gradient reaches {sorted(missing)}")
+    return None if tape.input is None else gradients[tape.input]
+
+
+@dataclass(frozen=True)
+class _Node:
+    op: Operation
+    inputs: list[Value]
+    wanted: list[bool]
+    gradients: list[Value | None]
+    rings: Sequence[Ring]
+
+    @property
+    def ring(self) -> Ring:
+        return next(ring for ring in self.rings if ring.id == self.op.attrs()["ring_id"])
+
+
+def _results(op: Operation) -> list[Value]:
+    """An op with a list of results hands them out through a `builtin.split` that follows it."""
+    source = op.result(0).first_use().owner() if op.name() == "pd_op.split" else op
+    return list(source.results())
+
+
+def _downstream(tape: Tape) -> ValueSet:
+    """The values that depend on the input or on a weight."""
+    tracked = ValueSet([*tape.weights.values(), *([] if tape.input is None else [tape.input])])
+    for op in tape.ops:
+        if op.name() != "builtin.split" and any(source in tracked for source in op.operands_source()):
+            for result in _results(op):
+                if result.initialized() and result.is_dense_tensor_type() and dtype_of(result) in _FLOATS:
+                    tracked.add(result)
+    return tracked
+
+
+def _rule(node: _Node) -> list[Value | None]:
+    x, dy = node.inputs[0], node.gradients[0]
+    match node.op.name().removeprefix("pd_op."):
+        case "add":
+            is_row = len(node.inputs[1].shape) < len(x.shape)
+            return [dy, ops.sum_rows(dy) if is_row and node.wanted[1] else dy]
+        case "matmul" if not node.op.attrs()["transpose_x"]:
+            if node.op.attrs()["transpose_y"]:
+                return [ops.matmul(dy, node.inputs[1]), ops.matmul(dy, x, transpose_x=True)]
+            return [ops.matmul(dy, node.inputs[1], transpose_y=True), ops.matmul(x, dy, transpose_x=True)]
+        case "reshape":
+            return [ops.reshape(dy, x.shape)]
+        case "cast":
+            return [ops.cast(dy, dtype_of(x))]
+        case "split":
+            return [ops.concat(node.gradients, int(node.inputs[2].get_defining_op().attrs()["value"]))]
+        case "all_reduce":
+            return [dy]
+        case "c_identity":
+            return [collectives.all_reduce(dy, node.ring)]
+        case "all_gather":
+            return [collectives.reduce_scatter(dy, node.ring)]
+        case "reduce_scatter":
+            return [collectives.all_gather(dy, node.ring)]
+        case _:
+            return _paddle_rule(node)
+
+
+def _paddle_rule(node: _Node) -> list[Value | None]:
+    op = node.op
+    if not core.has_vjp(op):
+        raise AssertionError(f"{op.name()} has no gradient")
+    found = core.call_vjp(
+        op,
+        [[value] for value in node.inputs],
+        [[result] for result in op.results()],
+        [[paddle.pir.fake_value() if gradient is None else gradient] for gradient in node.gradients],
+        [[not wanted] for wanted, has in zip(node.wanted, op.get_input_grad_semantics(), strict=True) if has],
+    )
+    # Paddle returns gradients only for the inputs that can have one.
+    remaining = iter(found)
+    return [next(remaining)[0] if has else None for has in op.get_input_grad_semantics()]

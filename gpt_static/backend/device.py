@@ -1,0 +1,53 @@
+"""The device that programs are built for, and what its kernels can do."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import paddle
+from paddle.base import core
+
+from gpt_static.errors import InputError
+
+_AMPERE = 8
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Literal["cpu", "gpu"]
+    index: int = 0
+    capability: int = _AMPERE
+    """A GPU's major compute capability."""
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.kind == "cpu" or self.capability >= _AMPERE
+
+    def has_flash_attention(self, dtype: str, head_size: int) -> bool:
+        if self.kind == "cpu":
+            return True
+        return self.capability >= _AMPERE and dtype != "float32" and head_size <= 256 and head_size % 8 == 0
+
+    def native_place(self) -> Any:
+        return paddle.CPUPlace() if self.kind == "cpu" else paddle.CUDAPlace(self.index)
+
+    def place(self) -> Any:
+        place = core.Place()
+        place.set_place(self.native_place())
+        return place
+
+
+def gpu_count() -> int:
+    return int(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else 0
+
+
+def open_device(kind: str | None) -> Device:
+    """Select this worker's device: the one asked for, or else a GPU if there is one."""
+    if kind == "cpu" or (kind is None and not gpu_count()):
+        paddle.set_device("cpu")
+        return Device("cpu")
+    if not gpu_count():
+        cause = "no GPU is visible" if paddle.is_compiled_with_cuda() else "this Paddle is the CPU build"
+        raise InputError(f"--device is gpu, but {cause}. Use --device cpu, or paddlepaddle-gpu on a machine with one.")
+    index = paddle.distributed.ParallelEnv().device_id
+    paddle.set_device(f"gpu:{index}")
+    return Device("gpu", index, paddle.device.cuda.get_device_capability(index)[0])

@@ -1,0 +1,61 @@
+"""The tensors that outlive a step: their allocation, views into them, and copies to and from the host."""
+
+import ctypes
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle.base import core
+from paddle.pir import core as pir_core
+
+from gpt_static.backend.device import Device
+from gpt_static.backend.graph import Variable, paddle_dtype
+
+_HUGE_PAGE = 2 << 20
+
+
+class Memory:
+    def __init__(self, device: Device) -> None:
+        self.place = device.place()
+        self.scope = core.Scope()
+        self._device = device
+
+    def allocate(self, variables: Sequence[Variable]) -> None:
+        """Reserve memory, with no contents yet."""
+        for variable in variables:
+            tensor = self._tensor(variable)
+            tensor._set_dims(list(variable.shape))
+            dtype = pir_core.datatype_to_vartype[paddle_dtype(variable.dtype)]
+            address = tensor._mutable_data(self._device.native_place(), dtype)
+            if self._device.kind == "cpu":
+                _ask_for_huge_pages(address, math.prod(variable.shape) * (4 if variable.dtype == "float32" else 2))
+
+    def alias(self, view: Variable, buffer: Variable, start: int) -> None:
+        """Make `view` another name for the elements of the flat `buffer` from `start` on."""
+        tensor = self._tensor(view)
+        tensor._share_data_with(self._tensor(buffer)._slice(start, start + math.prod(view.shape)))
+        tensor._set_dims(list(view.shape))
+
+    def write(self, variable: Variable, values: NDArray[np.float32], start: int = 0) -> None:
+        """Overwrite elements of a flat fp32 variable."""
+        if values.size:
+            part = self._tensor(variable)._slice(start, start + values.size)
+            part.set(np.ascontiguousarray(values, np.float32).ravel(), self._device.native_place())
+
+    def read(self, variable: Variable, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """A copy of elements of a flat fp32 variable."""
+        return np.array(self._tensor(variable)._slice(start, variable.shape[0] if stop is None else stop))
+
+    def _tensor(self, variable: Variable) -> Any:
+        return self.scope.var(variable.name).get_tensor()
+
+
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    """Weights are streamed through on every step, which costs a TLB miss for each small page."""
+    if size >= 2 * _HUGE_PAGE:
+        start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = (address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

@@ -1,0 +1,134 @@
+"""Paddle's stock compute ops, each called in the one form that works on both devices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import paddle
+from paddle import _C_ops
+
+from gpt_static.backend.graph import Value, dtype_of, paddle_dtype
+
+IGNORE_INDEX = -100
+
+
+def constant(value: float, shape: Sequence[int] = (1,), dtype: str = "float32") -> Value:
+    return paddle.full(list(shape), value, dtype)
+
+
+def cast(x: Value, dtype: str) -> Value:
+    return x if dtype_of(x) == dtype else _C_ops.cast(x, paddle_dtype(dtype))
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    return x if list(x.shape) == list(shape) else _C_ops.reshape(x, list(shape))
+
+
+def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
+    return [x] if len(sizes) == 1 else list(_C_ops.split(x, list(sizes), axis))
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    return parts[0] if len(parts) == 1 else _C_ops.concat(list(parts), axis)
+
+
+def scale(x: Value, factor: float) -> Value:
+    return x if factor == 1 else _C_ops.scale(x, factor, 0.0, True)
+
+
+def add(x: Value, y: Value) -> Value:
+    """`y` has the shape of `x`, or of one row of it."""
+    return _C_ops.add(x, y)
+
+
+def multiply(x: Value, y: Value) -> Value:
+    return _C_ops.multiply(x, y)
+
+
+def sum_rows(x: Value) -> Value:
+    """[rows, features] -> [features]"""
+    return _C_ops.sum(x, [0], None, False)
+
+
+def sum_of_squares(x: Value) -> Value:
+    return reshape(_C_ops.squared_l2_norm(x), [1])
+
+
+def matmul(x: Value, y: Value, *, transpose_x: bool = False, transpose_y: bool = False) -> Value:
+    # F.linear would build other ops on CUDA wheels.
+    return _C_ops.matmul(x, y, transpose_x, transpose_y)
+
+
+def embedding(table: Value, ids: Value) -> Value:
+    return _C_ops.embedding(ids, table, -1, False)
+
+
+def layer_norm(x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
+    normed = _C_ops.layer_norm(x, weight, bias, epsilon, 1)
+    return normed[0] if isinstance(normed, list | tuple) else normed
+
+
+def gelu(x: Value) -> Value:
+    """The tanh form, as in GPT-2."""
+    return _C_ops.gelu(x, True)
+
+
+def dropout(x: Value, probability: float, seed: Value) -> Value:
+    # Only with a seed tensor does a recomputed dropout draw the same mask again.
+    dropped = _C_ops.dropout(x, seed, probability, False, "upscale_in_train", 0, False)
+    return dropped[0] if isinstance(dropped, list | tuple) else dropped
+
+
+def flash_attention(q: Value, k: Value, v: Value, probability: float, seed: Value | None) -> Value:
+    """Causal attention on [batch, seq, heads, head_size]. `seed` is int64[2], which the kernel reads on the host."""
+    return _C_ops.flash_attn(q, k, v, seed, None, probability, True, False, False, "")[0]
+
+
+def plain_attention(q: Value, k: Value, v: Value, probability: float, seed: Value | None) -> Value:
+    """The same from basic ops, for where `flash_attention` has no kernel. `seed` is a dropout seed."""
+    seq, head_size = q.shape[1], q.shape[3]
+    q, k, v = (_C_ops.transpose(x, [0, 2, 1, 3]) for x in (q, k, v))
+    scores = cast(matmul(scale(q, head_size**-0.5), k, transpose_y=True), "float32")
+    future = paddle.triu(constant(-1e30, [seq, seq]), 1)
+    weights = cast(_C_ops.softmax(add(scores, future), -1), dtype_of(v))
+    if seed is not None:
+        weights = dropout(weights, probability, seed)
+    return _C_ops.transpose(matmul(weights, v), [0, 2, 1, 3])
+
+
+def cross_entropy(logits: Value, labels: Value) -> Value:
+    """[tokens, vocabulary] and [tokens, 1] -> [tokens, 1]"""
+    return _C_ops.cross_entropy_with_softmax(logits, labels, False, True, True, IGNORE_INDEX, -1)[1]
+
+
+def accumulate(total: Value, x: Value) -> None:
+    _C_ops.add_(total, cast(x, dtype_of(total)))
+
+
+def store(target: Value, x: Value) -> None:
+    """Copy `x` into the memory that `target` already has, so that views of it stay valid."""
+    _C_ops.assign_out_(cast(x, dtype_of(target)), target)
+
+
+def zero(target: Value) -> None:
+    _C_ops.fill_(target, 0.0)
+
+
+@dataclass(frozen=True)
+class AdamStep:
+    """What every AdamW op of one update shares. The first four are one-element tensors."""
+
+    learning_rate: Value
+    beta1_power: Value
+    beta2_power: Value
+    skip: Value
+    beta1: float
+    beta2: float
+    epsilon: float
+
+
+def adamw(weights: Value, gradient: Value, moment1: Value, moment2: Value, step: AdamStep, decay: float) -> None:
+    moments = (moment1, moment2, None, step.beta1_power, step.beta2_power)
+    constants = (step.beta1, step.beta2, step.epsilon, 1.0, decay, decay > 0)
+    # Not lazy, no master weights of its own, beta powers that it leaves alone, and no AMSGrad.
+    modes = (False, 1000, False, True, False)
+    _C_ops.adamw_(weights, gradient, step.learning_rate, *moments, None, step.skip, *constants, *modes)

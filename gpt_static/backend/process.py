@@ -1,0 +1,103 @@
+"""Settings that must be in place before Paddle loads. A value that the user set always wins."""
+
+import contextlib
+import ctypes
+import importlib
+import logging
+import os
+import platform
+import sys
+import warnings
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TextIO
+
+from gpt_static.errors import InputError
+
+PADDLE_VERSION = "3.3.1"
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def start_paddle(local_workers: int = 1) -> None:
+    """Tune this process for its share of the machine, then import Paddle quietly."""
+    _require_paddle()
+    # Paddle would use one thread.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // local_workers)))
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    if _is_amd_with_avx2():
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")  # The bundled MKL is three times slower on AMD without it.
+    _keep_freed_memory()
+    # On import, Paddle warns about a missing ccache and about using more than one thread.
+    with warnings.catch_warnings(), contextlib.redirect_stderr(_Muted(sys.stderr)) as stream:
+        warnings.simplefilter("ignore")
+        paddle = importlib.import_module("paddle")
+        stream.muted = False
+    logging.getLogger("paddle.distributed.fleet.utils.log_util").setLevel(logging.ERROR)
+    paddle.set_flags(
+        {
+            # Ops must run in program order: collectives would race, views of one buffer would look
+            # independent, and recomputation would be hoisted to where it saves nothing.
+            "FLAGS_new_executor_sequential_run": True,
+            # Handing each op to a pool of executor threads costs more than the small ops do.
+            "FLAGS_new_executor_serial_run": True,
+        }
+    )
+    paddle.base.core.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
+
+
+class _Muted:
+    """Log handlers made during the import keep this stream, so it must work afterwards."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.muted = True
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return len(text) if self.muted else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, capped by its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, int(quota) // int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+def _require_paddle() -> None:
+    found = []
+    for name in ("paddlepaddle", "paddlepaddle-gpu"):
+        try:
+            found.append(metadata.version(name))
+        except metadata.PackageNotFoundError:
+            continue
+    if not any(version.split(".")[:3] == PADDLE_VERSION.split(".") for version in found):
+        state = f"Paddle {found[0]} is installed" if found else "Paddle is not installed"
+        raise InputError(
+            f"{state}, and gpt-static needs {PADDLE_VERSION}. Run: pip install paddlepaddle=={PADDLE_VERSION} "
+            f"(for a GPU, paddlepaddle-gpu=={PADDLE_VERSION} from Paddle's own package index)."
+        )
+
+
+def _is_amd_with_avx2() -> bool:
+    try:
+        description = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+    return "AuthenticAMD" in description and " avx2" in description
+
+
+def _keep_freed_memory() -> None:
+    """Paddle frees each activation to malloc, which would unmap it and fault it in again on the next step."""
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    mallopt(_M_ARENA_MAX, 1)  # Other arenas map their large blocks whatever the settings above say.

@@ -1,0 +1,49 @@
+"""What every checkpoint format has in common: named global tensors, read and written box by box."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.errors import InputError
+
+MOMENTS = ("moment1", "moment2")
+
+
+class Piece(NamedTuple):
+    """Part of a global tensor."""
+
+    name: str
+    global_shape: tuple[int, ...]
+    box: Box
+    values: NDArray[np.float32]
+
+
+class TensorSource(Protocol):
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def read(self, name: str, box: Box) -> NDArray[np.float32]: ...
+
+
+def moment_name(name: str, moment: str) -> str:
+    """The tensor that holds one of Adam's moments for a parameter."""
+    return f"{name}.{moment}"
+
+
+def check_shapes(found: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]], where: object) -> None:
+    """Refuse a missing, extra or misshapen tensor by name. Adam's moments may be there, for all parameters or none."""
+    moments = {moment_name(name, moment): shape for name, shape in expected.items() for moment in MOMENTS}
+    wanted = {**expected, **moments} if moments.keys() & found.keys() else expected
+    problems = [f"{name} is missing" for name in wanted if name not in found]
+    problems += [f"{name} is not part of this model" for name in found if name not in wanted]
+    problems += [
+        f"{name} has shape {list(found[name])}, not {list(shape)}"
+        for name, shape in wanted.items()
+        if found.get(name, shape) != shape
+    ]
+    if problems:
+        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise InputError(f"{where} does not match its config: {'; '.join(problems[:3])}{more}.")

@@ -1,0 +1,90 @@
+"""How workers and samples are divided, and why a division is impossible."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gpt_static.config.model import ModelConfig
+from gpt_static.config.train import BatchOptions, ParallelOptions
+from gpt_static.errors import InputError
+
+
+@dataclass(frozen=True)
+class Layout:
+    dp: int = 1
+    sharding: int = 1
+    pp: int = 1
+    mp: int = 1
+    micro_batch_size: int = 1
+    micro_batches: int = 1
+    """How many micro-batches each replica runs for one update."""
+
+    @property
+    def workers(self) -> int:
+        return self.replicas * self.pp * self.mp
+
+    @property
+    def replicas(self) -> int:
+        """How many groups of workers read different samples."""
+        return self.dp * self.sharding
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.replicas * self.micro_batches * self.micro_batch_size
+
+    def __str__(self) -> str:
+        return f"dp{self.dp} x sharding{self.sharding} x pp{self.pp} x mp{self.mp}"
+
+
+def choose_layout(model: ModelConfig, parallel: ParallelOptions, batch: BatchOptions, workers: int | None) -> Layout:
+    """Fit the degrees to `workers`. With None, there will be as many workers as the degrees ask for."""
+    sharding, pp, mp = parallel.sharding_degree, parallel.pp_degree, parallel.mp_degree
+    heads, layers = model.num_attention_heads, model.num_hidden_layers
+    if heads % mp:
+        raise InputError(
+            f"--mp_degree {mp} does not divide the model's {heads} attention heads. "
+            f"Use {_nearest(mp, divisors(heads))}."
+        )
+    if pp > layers:
+        raise InputError(f"--pp_degree {pp} is more than the model's {layers} layers. Use {layers} or fewer.")
+    dp = _data_parallel_degree(parallel, workers)
+    micro, replicas = batch.micro_batch_size, dp * sharding
+    total = batch.global_batch_size or micro * replicas
+    if total % (micro * replicas):
+        step = micro * replicas
+        fix = f"Use --global_batch_size {_nearest(total, [total // step * step, (total // step + 1) * step])}"
+        if total % replicas == 0:
+            fix += f", or --micro_batch_size {_nearest(micro, divisors(total // replicas))}"
+        raise InputError(
+            f"--global_batch_size {total} is not a multiple of --micro_batch_size {micro} times "
+            f"{replicas} data-parallel replica(s). {fix}."
+        )
+    return Layout(dp, sharding, pp, mp, micro, total // (micro * replicas))
+
+
+def _data_parallel_degree(parallel: ParallelOptions, workers: int | None) -> int:
+    others = parallel.sharding_degree * parallel.pp_degree * parallel.mp_degree
+    if workers is None:
+        return parallel.dp_degree or 1
+    dp = parallel.dp_degree or max(1, workers // others)
+    if dp * others == workers:
+        return dp
+    degrees = f"sharding {parallel.sharding_degree} x pp {parallel.pp_degree} x mp {parallel.mp_degree}"
+    counts = [dp * others] if parallel.dp_degree else [dp * others, (dp + 1) * others]
+    fix = f"Start {_nearest(workers, counts)} workers"
+    if workers % others == 0:
+        fix += f", or use --dp_degree {workers // others}"
+    raise InputError(
+        f"The degrees (dp {dp} x {degrees}) need {dp * others} workers, but there are {workers}. {fix}. "
+        "`gpt-static train` starts the right number by itself."
+    )
+
+
+def divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+
+
+def _nearest(value: int, valid: Iterable[int]) -> str:
+    """The valid values next below and next above, as text."""
+    choices = sorted(choice for choice in valid if choice > 0)
+    below, above = [c for c in choices if c < value], [c for c in choices if c > value]
+    return " or ".join(map(str, below[-1:] + above[:1]))

@@ -1,0 +1,169 @@
+"""The flags of a training run. The command line and the flag reference both come from these fields."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from gpt_static.config.options import option
+from gpt_static.errors import InputError
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Model."""
+
+    model_name_or_path: str = option(
+        help="A preset or a folder with only config.json (both start from random weights), or a checkpoint."
+    )
+    model_type: Literal["gpt", "gpt-cn"] | None = option(None, help="Checked against the model, if given.")
+    tokenizer_name_or_path: str | None = option(
+        None, help="The tokenizer that checkpoints carry. By default, the one that made the dataset."
+    )
+    max_seq_len: int | None = option(
+        None, at_least=1, help="Tokens in a sample. By default 1024, or the model's positions if it has fewer."
+    )
+    hidden_dropout_prob: float | None = option(
+        None, at_least=0, below=1, help="Dropout on embeddings and residual branches. By default, the model's."
+    )
+    attention_probs_dropout_prob: float | None = option(
+        None, at_least=0, below=1, help="Dropout on attention weights. By default, the model's."
+    )
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """Files."""
+
+    input_dir: str = option(help="A folder with token files, or a dataset's prefix.")
+    output_dir: Path = option(help="Where metrics, logs and checkpoints go.")  # noqa: RUF009
+    split: str = option("949,50,1", help="Weights of the training, validation and test parts. 0 turns a part off.")
+    resume: str = option(
+        "auto", help="`auto` goes on from the newest checkpoint in --output_dir; or `never`; or a checkpoint's path."
+    )
+
+    def __post_init__(self) -> None:
+        parse_split(self.split)
+
+
+def parse_split(text: str) -> tuple[float, float, float]:
+    """Three weights, separated by commas or slashes. Those left out are 0."""
+    try:
+        weights = [float(part) for part in re.split("[,/]", text)]
+    except ValueError:
+        weights = []
+    if not 1 <= len(weights) <= 3 or not math.isfinite(sum(weights)) or min(weights) < 0 or weights[0] == 0:
+        raise InputError(f"--split is {text!r}, but must be up to three weights like 949,50,1, the first above 0.")
+    train, valid, test = [*weights, 0.0, 0.0][:3]
+    return train, valid, test
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """Batch."""
+
+    micro_batch_size: int = option(8, at_least=1, help="Samples in one forward pass of one worker.")
+    global_batch_size: int | None = option(
+        None, at_least=1, help="Samples in one update. By default, one micro-batch for each data-parallel replica."
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """AdamW."""
+
+    max_lr: float = option(1e-4, at_least=0, help="The learning rate at the end of the warm-up.")
+    min_lr: float = option(1e-5, at_least=0, help="The learning rate from --decay_steps on.")
+    warmup_rate: float = option(0.01, at_least=0, help="The warm-up, as a share of --decay_steps.")
+    warmup_steps: int | None = option(None, at_least=0, help="The warm-up in steps, in place of --warmup_rate.")
+    decay_steps: int | None = option(
+        None, at_least=1, help="The step at which the rate reaches --min_lr. By default, --max_steps."
+    )
+    lr_decay_style: Literal["cosine", "none"] = option(
+        "cosine", help="`none` holds --max_lr from the first step, without a warm-up."
+    )
+    weight_decay: float = option(0.0, at_least=0, help="Decoupled weight decay. Biases and norm weights get none.")
+    grad_clip: float = option(0.0, at_least=0, help="The largest global gradient norm. 0 turns clipping off.")
+    adam_beta1: float = option(0.9, at_least=0, below=1, help="Decay of the first moment.")
+    adam_beta2: float = option(0.999, at_least=0, below=1, help="Decay of the second moment.")
+    adam_epsilon: float = option(1e-8, above=0, help="Added to the root of the second moment.")
+
+    def __post_init__(self) -> None:
+        if self.warmup_rate > 1:
+            raise InputError(f"--warmup_rate is {self.warmup_rate}, but is a share, at most 1. Or use --warmup_steps.")
+        if self.lr_decay_style != "none" and self.min_lr > self.max_lr:
+            raise InputError(f"--min_lr {self.min_lr} is above --max_lr {self.max_lr}. Lower --min_lr.")
+
+
+@dataclass(frozen=True)
+class LoopOptions:
+    """Loop."""
+
+    max_steps: int = option(500000, at_least=1, help="The step at which training ends.")
+    save_steps: int = option(500, at_least=1, help="Steps between checkpoints. The last step is saved too.")
+    logging_freq: int = option(1, at_least=1, help="Steps between reports on the console.")
+    eval_freq: int = option(500, at_least=1, help="Steps between validations.")
+    eval_iters: int = option(
+        10, at_least=0, help="Global batches in a validation. The final test takes ten times as many. 0 skips both."
+    )
+    seed: int = option(1234, at_least=0, below=2**63, help="Decides the first weights, sample order and dropout.")
+    check_accuracy: bool = option(False, help="Train without dropout, evaluation or saving, to compare loss curves.")
+    profiler_options: str | None = option(
+        None, aliases=("-p",), help="Write a Chrome trace: `batch_range=[10,20];profile_path=trace.json`."
+    )
+
+
+@dataclass(frozen=True)
+class ParallelOptions:
+    """Parallelism."""
+
+    dp_degree: int | None = option(
+        None, at_least=1, help="Data-parallel replicas. By default, what the other degrees leave of the workers."
+    )
+    sharding_degree: int = option(1, at_least=1, help="Replicas that share out the training state between them.")
+    sharding_stage: Literal[1, 2, 3] = option(
+        1, help="What is shared out: 1, optimizer state; 2, gradients too; 3, weights too."
+    )
+    use_sharding: bool | None = option(None, help="Follows from --sharding_degree, and is checked against it.")
+    mp_degree: int = option(1, at_least=1, help="Tensor-parallel workers, which split each layer.")
+    pp_degree: int = option(1, at_least=1, help="Pipeline stages, which split the list of layers.")
+    use_recompute: bool = option(False, help="Keep only each block's input, and run the block again in backward.")
+
+    def __post_init__(self) -> None:
+        if self.use_sharding is False and self.sharding_degree > 1:
+            raise InputError(f"--use_sharding is false, but --sharding_degree is {self.sharding_degree}. Drop one.")
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    """Device and precision."""
+
+    device: str | None = option(None, help="`cpu` or `gpu`. By default, a GPU if there is one.")
+    use_amp: bool = option(False, help="Compute in 16 bits, with fp32 master weights.")
+    amp_level: Literal["O1", "O2"] = option(
+        "O1", help="O1: matrix products and attention are 16-bit. O2: weights and the residual stream are too."
+    )
+    amp_dtype: Literal["bfloat16", "float16"] | None = option(
+        None, help="The 16-bit type. By default bfloat16, or float16 on a GPU that lacks it."
+    )
+    scale_loss: float = option(32768.0, above=0, below=1e38, help="The first loss scale of a float16 run.")
+    enable_addto: bool = option(False, help="No effect: gradients always accumulate in place.")
+    to_static: bool = option(False, help="No effect: programs are always static.")
+
+    def __post_init__(self) -> None:
+        if self.device not in (None, "cpu", "gpu"):
+            raise InputError(f"--device is {self.device!r}, which gpt-static does not support. Use cpu or gpu.")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Training."""
+
+    model: ModelOptions
+    files: FileOptions
+    batch: BatchOptions = field(default_factory=BatchOptions)
+    optimizer: OptimizerOptions = field(default_factory=OptimizerOptions)
+    loop: LoopOptions = field(default_factory=LoopOptions)
+    parallel: ParallelOptions = field(default_factory=ParallelOptions)
+    hardware: DeviceOptions = field(default_factory=DeviceOptions)

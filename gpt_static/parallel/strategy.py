@@ -1,0 +1,95 @@
+"""Flags become one `fleet.DistributedStrategy`; programs are built from that object alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from paddle.distributed import fleet
+
+from gpt_static.backend.device import Device
+from gpt_static.config.layout import Layout
+from gpt_static.config.train import DeviceOptions, ParallelOptions
+from gpt_static.errors import InputError
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The types of a step. Norm weights, the loss, gradient sums and optimizer state are always fp32."""
+
+    compute: str = "float32"
+    """Matrix products and attention."""
+    storage: str = "float32"
+    """The weights that programs read, and the residual stream."""
+
+    def __str__(self) -> str:
+        return self.compute if self.compute == "float32" else f"{self.compute} O{1 + (self.storage != 'float32')}"
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A typed reading of a `fleet.DistributedStrategy`."""
+
+    fleet: Any
+
+    @cached_property
+    def layout(self) -> Layout:
+        degrees, pipeline = self.fleet.hybrid_configs, self.fleet.pipeline_configs
+        return Layout(
+            *(degrees[f"{axis}_degree"] for axis in ("dp", "sharding", "pp", "mp")),
+            micro_batch_size=pipeline["micro_batch_size"],
+            micro_batches=pipeline["accumulate_steps"],
+        )
+
+    @property
+    def sharding_stage(self) -> int:
+        """0 without sharding."""
+        return int(self.fleet.sharding_configs["stage"]) if self.fleet.sharding else 0
+
+    @property
+    def recompute(self) -> bool:
+        return bool(self.fleet.recompute)
+
+    @cached_property
+    def precision(self) -> Precision:
+        if not self.fleet.amp:
+            return Precision()
+        amp = self.fleet.amp_configs
+        # The strategy names a type only for O2, but float16 is the one that needs its loss scaled.
+        half = "float16" if amp["use_dynamic_loss_scaling"] else "bfloat16"
+        return Precision(half, half if amp["use_pure_fp16"] or amp["use_pure_bf16"] else "float32")
+
+    def __str__(self) -> str:
+        layout = self.layout
+        parts = [str(layout), str(self.precision)]
+        parts += [f"sharding stage {self.sharding_stage}"] if self.sharding_stage else []
+        parts += ["recompute"] if self.recompute else []
+        return ", ".join([*parts, f"{layout.micro_batches} micro-batch(es) of {layout.micro_batch_size} a replica"])
+
+
+def make_strategy(layout: Layout, parallel: ParallelOptions, hardware: DeviceOptions, device: Device) -> Strategy:
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {
+        "dp_degree": layout.dp,
+        "sharding_degree": layout.sharding,
+        "pp_degree": layout.pp,
+        "mp_degree": layout.mp,
+    }
+    strategy.pipeline = layout.pp > 1
+    strategy.pipeline_configs = {"micro_batch_size": layout.micro_batch_size, "accumulate_steps": layout.micro_batches}
+    strategy.sharding = layout.sharding > 1
+    strategy.sharding_configs = {"sharding_degree": layout.sharding, "stage": parallel.sharding_stage}
+    strategy.recompute = parallel.use_recompute
+    strategy.amp = hardware.use_amp
+    if hardware.use_amp:
+        half = hardware.amp_dtype or ("bfloat16" if device.has_bfloat16 else "float16")
+        if half == "bfloat16" and not device.has_bfloat16:
+            raise InputError("--amp_dtype is bfloat16, which needs compute capability 8.0. Use float16 on this GPU.")
+        strategy.amp_configs = {
+            "init_loss_scaling": hardware.scale_loss,
+            "use_dynamic_loss_scaling": half == "float16",
+            "decr_ratio": 0.5,
+            "decr_every_n_nan_or_inf": 1,
+            "use_pure_fp16": hardware.amp_level == "O2" and half == "float16",
+            "use_pure_bf16": hardware.amp_level == "O2" and half == "bfloat16",
+        }
+    return Strategy(strategy)

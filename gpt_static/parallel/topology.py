@@ -1,0 +1,71 @@
+"""Which workers form which rings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from paddle.distributed import fleet
+
+from gpt_static.backend.collectives import Ring
+from gpt_static.config.layout import Layout
+
+
+@dataclass(frozen=True)
+class Rings:
+    """One worker's rings."""
+
+    world: Ring
+    data: Ring
+    sharding: Ring
+    model: Ring
+    tied: Ring
+    """The first and last stage, which both hold the word embeddings."""
+    previous: Ring
+    next: Ring
+    """The links to the neighbouring stages. Each has this worker alone where there is no such stage."""
+    stage: int
+
+    @property
+    def replica(self) -> int:
+        """Which share of each global batch this worker reads."""
+        return self.data.rank * self.sharding.size + self.sharding.rank
+
+    def shared(self) -> list[Ring]:
+        """The rings with other workers in them, in the one order in which all workers open them."""
+        rings = (self.world, self.data, self.sharding, self.model, self.tied, self.previous, self.next)
+        return sorted((ring for ring in rings if ring.size > 1), key=lambda ring: ring.id)
+
+
+@dataclass(frozen=True)
+class Topology:
+    layout: Layout
+
+    def rings(self, rank: int) -> Rings:
+        def ring(name: str, kind: str | None = None, place: int | None = None) -> Ring:
+            for ring_id, ranks in self._memberships.get((kind or name, rank), []):
+                if place is None or ranks.index(rank) == place:
+                    return Ring(name, ring_id, ranks, ranks.index(rank))
+            return Ring(name, -1, (rank,), 0)
+
+        axes = (ring(name) for name in ("world", "data", "sharding", "model", "tied"))
+        links = ring("previous", "link", 1), ring("next", "link", 0)
+        return Rings(*axes, *links, stage=ring("pipe").rank)  # type: ignore[call-arg]
+
+    @cached_property
+    def _memberships(self) -> dict[tuple[str, int], list[tuple[int, tuple[int, ...]]]]:
+        """(kind of ring, rank) -> [(ring id, its ranks)]"""
+        layout = self.layout
+        # The last axis varies fastest, so the rings with the most traffic stay inside a machine.
+        grid = fleet.CommunicateTopology(
+            ["data", "pipe", "sharding", "model"], [layout.dp, layout.pp, layout.sharding, layout.mp]
+        )
+        groups: dict[str, list[Sequence[int]]] = {"world": [range(layout.workers)]}
+        groups |= {axis: grid.get_comm_list(axis) for axis in ("data", "pipe", "sharding", "model")}
+        groups["tied"] = [(pipe[0], pipe[-1]) for pipe in groups["pipe"] if len(pipe) > 1]
+        groups["link"] = [pipe[stage : stage + 2] for pipe in groups["pipe"] for stage in range(len(pipe) - 1)]
+        memberships: dict[tuple[str, int], list[tuple[int, tuple[int, ...]]]] = {}
+        numbered = enumerate((kind, tuple(map(int, ranks))) for kind in groups for ranks in groups[kind])
+        for ring_id, (kind, ranks) in numbered:
+            for rank in ranks:
+                memberships.setdefault((kind, rank), []).append((ring_id, ranks))
+        return memberships

@@ -1,0 +1,100 @@
+"""Runs one worker's programs on its state."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gpt_static.backend import lowering
+from gpt_static.backend.graph import Variable
+from gpt_static.backend.plan import Plan
+from gpt_static.checkpoint.tensors import TensorSource
+from gpt_static.config.train import OptimizerOptions
+from gpt_static.data.batches import Batch
+from gpt_static.program import scalars
+from gpt_static.program.holders import dropout_seeds
+from gpt_static.program.state import State, publishing_step, startup_step
+from gpt_static.program.step import Step, evaluation_step, training_step
+from gpt_static.program.worker import Worker
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """What the host decides for one step."""
+
+    step: int
+    """Counted from 1. With the seed, it decides the dropout masks."""
+    update: int
+    """Counted from 1, without skipped updates. It decides Adam's bias correction."""
+    learning_rate: float
+    loss_scale: float = 1.0
+
+
+class Report(NamedTuple):
+    """Of the global batch. All workers get the same."""
+
+    loss_sum: float
+    tokens: float
+    grad_norm: float
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / max(self.tokens, 1.0)
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the update was withheld because the loss or a gradient was not finite."""
+        return not np.isfinite(self.loss_sum + self.grad_norm)
+
+
+class Engine:
+    def __init__(self, worker: Worker, optimizer: OptimizerOptions, seed: int) -> None:
+        lowering.load_libraries(worker.device)
+        self.worker = worker
+        self.state = State(worker)
+        self._optimizer = optimizer
+        self._seed = seed
+        self._startup = self._plan(startup_step(worker))
+        self._startup.run({})
+        step = training_step(worker, optimizer)
+        self._sites = step.sites
+        self._training = self._plan(step)
+
+    def load(self, source: TensorSource, *, moments: bool = False) -> None:
+        self.state.load(source, moments=moments)
+        publishing = publishing_step(self.worker)
+        if publishing.order:
+            self._plan(publishing).run({})
+
+    def train(self, batch: Batch, settings: StepSettings) -> Report:
+        """One update. `batch` is this replica's share of the global batch."""
+        layout, rings = self.worker.strategy.layout, self.worker.rings
+        self._set(scalars.LEARNING_RATE, settings.learning_rate)
+        self._set(scalars.BETA1_POWER, self._optimizer.adam_beta1**settings.update)
+        self._set(scalars.BETA2_POWER, self._optimizer.adam_beta2**settings.update)
+        self._set(scalars.TOKEN_WEIGHT, settings.loss_scale / (layout.global_batch_size * self.worker.seq_len))
+        own = range(rings.replica * layout.micro_batches, (rings.replica + 1) * layout.micro_batches)
+        self._training.run(vars(batch) | dropout_seeds(self._sites, self._seed, settings.step, own, rings.model.rank))
+        return self._report()
+
+    def evaluate(self, batch: Batch) -> Report:
+        self._evaluation.run(vars(batch))
+        return self._report()
+
+    def describe(self) -> dict[str, str]:
+        """The programs as text."""
+        return {"main_program": str(self._training), "startup_program": str(self._startup)}
+
+    @cached_property
+    def _evaluation(self) -> Plan:
+        return self._plan(evaluation_step(self.worker))
+
+    def _plan(self, step: Step) -> Plan:
+        return Plan(lowering.lower(step.graph, self.worker.device), step.order, self.state.memory)
+
+    def _set(self, variable: Variable, value: float) -> None:
+        self.state.memory.write(variable, np.array([value], np.float32))
+
+    def _report(self) -> Report:
+        return Report(*self.state.memory.read(scalars.REPORT).tolist())

@@ -1,0 +1,87 @@
+"""One worker's weights and optimizer state: allocated once, filled from any source, and given back as pieces."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpt_static.backend import ops
+from gpt_static.backend.graph import Graph, Variable
+from gpt_static.backend.memory import Memory
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.tensors import MOMENTS, Piece, TensorSource, moment_name
+from gpt_static.parallel.schedule import Task
+from gpt_static.program import update
+from gpt_static.program.buckets import Bucket
+from gpt_static.program.scalars import SCALARS
+from gpt_static.program.step import Step
+from gpt_static.program.worker import Worker
+
+
+def _buffers(worker: Worker) -> list[Variable]:
+    return [*SCALARS, *(buffer for bucket in worker.buckets for buffer in bucket.buffers())]
+
+
+def startup_step(worker: Worker) -> Step:
+    """Zero all state. Weights then come from the host, where they can be the same on every layout."""
+    graph = Graph()
+    with graph.job("startup"):
+        for buffer in _buffers(worker):
+            ops.zero(graph.variable(buffer))
+    return Step(graph, [Task("startup", 0)])
+
+
+def publishing_step(worker: Worker) -> Step:
+    """Spread freshly loaded master shards to the weights that forward reads."""
+    graph = Graph()
+    with graph.job("publish"):
+        for bucket in worker.buckets:
+            update.publish(graph, bucket)
+    return Step(graph, [Task(job, 0) for job in graph.jobs])
+
+
+class State:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.memory = Memory(worker.device)
+        self.memory.allocate(_buffers(worker))
+        for bucket in worker.buckets:
+            for view in bucket.views():
+                self.memory.alias(*view)
+
+    def load(self, source: TensorSource, *, moments: bool) -> None:
+        for bucket in self._worker.buckets:
+            for name, shape, variable, box, start in _contents(bucket, moments):
+                real = box.overlap(Box.whole(shape))
+                if real == box:
+                    self.memory.write(variable, source.read(name, box), start)
+                elif real.size:
+                    padded = np.zeros(box.shape, np.float32)
+                    padded[real.within(box)] = source.read(name, real)
+                    self.memory.write(variable, padded, start)
+
+    def pieces(self, *, moments: bool = True, copies: bool = False) -> Iterator[Piece]:
+        """This worker's part of a checkpoint, without padding. With `copies`, also what other workers will save."""
+        for bucket in self._worker.buckets:
+            if not copies and not self._saves(bucket):
+                continue
+            for name, shape, variable, box, start in _contents(bucket, moments):
+                real = box.overlap(Box.whole(shape))
+                if real.size:
+                    values = self.memory.read(variable, start, start + box.size).reshape(box.shape)
+                    yield Piece(name, shape, real, values[real.within(box)])
+
+    def _saves(self, bucket: Bucket) -> bool:
+        """Of the workers with equal shards, one saves. Data-parallel replicas take turns, so that all write."""
+        rings = self._worker.rings
+        turn = self._worker.buckets.index(bucket) % rings.data.size
+        first_copy = (bucket.is_split or rings.model.rank == 0) and (not bucket.tied or rings.tied.rank == 0)
+        return first_copy and rings.data.rank == turn
+
+
+def _contents(bucket: Bucket, moments: bool) -> Iterator[tuple[str, tuple[int, ...], Variable, Box, int]]:
+    """For each stretch of the bucket's state: its tensor's name and global shape, its variable, box and start."""
+    for parameter, box, start in bucket.parts():
+        yield parameter.name, parameter.shape, bucket.master, box, start
+        if moments:
+            for moment, variable in zip(MOMENTS, bucket.moments, strict=True):
+                yield moment_name(parameter.name, moment), parameter.shape, variable, box, start

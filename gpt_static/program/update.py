@@ -1,0 +1,86 @@
+"""The job that ends a step: reduce the gradients, clip them by their global norm, and apply AdamW."""
+
+from functools import reduce
+
+import paddle
+
+from gpt_static.backend import collectives, ops
+from gpt_static.backend.graph import Graph, Value
+from gpt_static.config.train import OptimizerOptions
+from gpt_static.program import scalars
+from gpt_static.program.buckets import Bucket
+from gpt_static.program.worker import Worker
+
+
+def update(graph: Graph, worker: Worker, optimizer: OptimizerOptions) -> None:
+    gradients = [_reduce(graph, worker, bucket) for bucket in worker.buckets]
+    squares = [
+        ops.scale(ops.sum_of_squares(gradient), 1 / _copies(worker, bucket))
+        for bucket, gradient in zip(worker.buckets, gradients, strict=True)
+    ]
+    loss, count, square = _totals(graph, worker, reduce(ops.add, squares))
+
+    # Backward weighted each token by TOKEN_WEIGHT; the loss is the mean over the unmasked ones.
+    factor = paddle.reciprocal(graph.variable(scalars.TOKEN_WEIGHT) * paddle.maximum(count, ops.constant(1)))
+    norm = paddle.sqrt(square) * factor
+    if optimizer.grad_clip:
+        factor = factor * paddle.minimum(ops.constant(optimizer.grad_clip) / norm, ops.constant(1))
+    step = ops.AdamStep(
+        learning_rate=graph.variable(scalars.LEARNING_RATE),
+        beta1_power=graph.variable(scalars.BETA1_POWER),
+        beta2_power=graph.variable(scalars.BETA2_POWER),
+        # Both are sums over all workers, so an overflow on one of them skips the update on all.
+        skip=paddle.logical_not(paddle.isfinite(norm + loss)),
+        beta1=optimizer.adam_beta1,
+        beta2=optimizer.adam_beta2,
+        epsilon=optimizer.adam_epsilon,
+    )
+    for bucket, gradient in zip(worker.buckets, gradients, strict=True):
+        master, moment1, moment2 = map(graph.variable, (bucket.master, *bucket.moments))
+        decay = optimizer.weight_decay if bucket.decays else 0.0
+        ops.adamw(master, ops.multiply(gradient, factor), moment1, moment2, step, decay)
+        ops.zero(graph.variable(bucket.gradient))
+        publish(graph, bucket)
+    ops.store(graph.variable(scalars.REPORT), ops.concat([loss, count, norm], 0))
+
+
+def report_loss(graph: Graph, worker: Worker) -> None:
+    """End an evaluation step."""
+    ops.store(graph.variable(scalars.REPORT), ops.concat(_totals(graph, worker, ops.constant(0)), 0))
+
+
+def publish(graph: Graph, bucket: Bucket) -> None:
+    """Bring the weights that forward reads up to date with every rank's master shard."""
+    if bucket.needs_publishing:
+        shard = ops.cast(graph.variable(bucket.master), bucket.dtype)
+        ops.store(graph.variable(bucket.weights), collectives.all_gather(shard, bucket.ring))
+
+
+def _reduce(graph: Graph, worker: Worker, bucket: Bucket) -> Value:
+    """This worker's shard of the bucket's gradient, summed over the global batch."""
+    gradient = graph.variable(bucket.gradient)
+    if bucket.stage == 1:
+        # The shard is kept where it already lies, so that no second copy of the gradients builds up.
+        shard = collectives.reduce_scatter(gradient, bucket.ring)
+        gradient = graph.variable(bucket.gradient_shard)
+        ops.store(gradient, shard)
+    if bucket.tied:
+        gradient = collectives.all_reduce_in_place(gradient, worker.rings.tied)
+    return collectives.all_reduce_in_place(gradient, worker.rings.data)
+
+
+def _copies(worker: Worker, bucket: Bucket) -> int:
+    """How many workers hold the same reduced shard. The global norm must count it once."""
+    rings = worker.rings
+    return rings.data.size * (1 if bucket.is_split else rings.model.size) * (rings.tied.size if bucket.tied else 1)
+
+
+def _totals(graph: Graph, worker: Worker, square: Value) -> list[Value]:
+    """The loss, the token count and `square`, summed over all workers. The first two start again from zero."""
+    sums = [graph.variable(scalars.LOSS_SUM), graph.variable(scalars.TOKEN_COUNT)]
+    # The ranks of a model ring all have the same loss.
+    counted = sums if worker.rings.model.rank == 0 else [ops.constant(0), ops.constant(0)]
+    totals = collectives.all_reduce(ops.concat([*counted, square], 0), worker.rings.world)
+    for total in sums:
+        ops.zero(total)
+    return ops.split(totals, [1, 1, 1], 0)

@@ -1,0 +1,60 @@
+"""How a segment gets its weights and gives back their gradients, at each sharding stage and precision."""
+
+from gpt_static.backend import collectives, ops
+from gpt_static.backend.graph import Graph, Value
+from gpt_static.model.table import Parameter, Segment
+from gpt_static.program.buckets import Bucket
+from gpt_static.program.worker import Worker
+
+
+class Weights:
+    def __init__(self, graph: Graph, worker: Worker) -> None:
+        self._graph = graph
+        self._precision = worker.strategy.precision
+        self._places = {slot.parameter.name: (bucket, slot) for bucket in worker.buckets for slot in bucket.slots}
+        self._waiting: dict[str, Value] = {}
+
+    def fetch(self, segment: Segment) -> dict[str, Value]:
+        """The segment's weights in the types that it computes in. Gathered and cast copies live only while it runs."""
+        found: dict[str, Value] = {}
+        for parameter in segment.parameters:
+            bucket, slot = self._places[parameter.name]
+            if bucket.stage < 3:
+                stored = self._graph.variable(bucket.weight_of(slot))
+                found[parameter.name] = ops.cast(stored, self._dtype(parameter, bucket))
+            elif parameter.name not in found:
+                found |= self._gather(bucket)
+        return found
+
+    def deliver(self, name: str, gradient: Value) -> None:
+        """Add one micro-batch's gradient to the sum that the update reads."""
+        bucket, slot = self._places[name]
+        if bucket.stage < 2:
+            ops.accumulate(self._graph.variable(bucket.gradient_of(slot)), gradient)
+            return
+        flat = ops.cast(ops.reshape(gradient, [slot.box.size]), "float32")
+        self._waiting[name] = ops.add(self._waiting[name], flat) if name in self._waiting else flat
+
+    def flush(self) -> None:
+        """End a segment's backward pass. From stage 2, each rank keeps only its shard of the summed gradients."""
+        while self._waiting:
+            bucket, _ = self._places[next(iter(self._waiting))]
+            parts = [self._waiting.pop(slot.parameter.name) for slot in bucket.slots]
+            padding = [ops.constant(0, [size]) for size in _sizes(bucket)[len(parts) :]]
+            shard = collectives.reduce_scatter(ops.concat(parts + padding, 0), bucket.ring)
+            ops.accumulate(self._graph.variable(bucket.gradient), shard)
+
+    def _gather(self, bucket: Bucket) -> dict[str, Value]:
+        shard = ops.cast(self._graph.variable(bucket.master), self._dtype(bucket.slots[0].parameter, bucket))
+        parts = ops.split(collectives.all_gather(shard, bucket.ring), _sizes(bucket), 0)
+        pairs = zip(bucket.slots, parts, strict=False)
+        return {slot.parameter.name: ops.reshape(part, slot.box.shape) for slot, part in pairs}
+
+    def _dtype(self, parameter: Parameter, bucket: Bucket) -> str:
+        return self._precision.compute if parameter.role == "linear" else bucket.dtype
+
+
+def _sizes(bucket: Bucket) -> list[int]:
+    """Of the bucket's slots, and then of its padding if it has any."""
+    padding = bucket.size - bucket.slots[-1].stop
+    return [slot.box.size for slot in bucket.slots] + [padding] * (padding > 0)
