@@ -1,0 +1,234 @@
+// Custom ops for work that no stock op does in one pass. gpt_static/backend/fusion/ puts them into programs.
+#include <vector>
+
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/api/include/api.h"
+#include "tensors.h"
+
+namespace gpt_static::fused {
+namespace {
+
+using paddle::Tensor;
+using Tensors = std::vector<Tensor>;
+using Shape = std::vector<int64_t>;
+using Shapes = std::vector<Shape>;
+using Types = std::vector<DataType>;
+
+DenseTensor& dense(const Tensor& tensor) { return *static_cast<DenseTensor*>(tensor.impl().get()); }
+
+Tensor empty(const Shape& shape, DataType type) { return paddle::experimental::empty(shape, type, phi::CPUPlace()); }
+
+// x w + bias
+Tensors matmul_bias(const Tensor& x, const Tensor& w, const Tensor& bias, bool transpose_x, bool transpose_w) {
+  Gemm gemm = gemm_of(dense(x), dense(w), transpose_x, transpose_w);
+  require(bias.numel() == gemm.n, "a bias must have the size of a row");
+  const Tensor y = empty({gemm.m, gemm.n}, x.dtype());
+  gemm.bias = reading(dense(bias));
+  gemm.c = writing(dense(y));
+  kernels().gemm(gemm);
+  return {y};
+}
+
+Shapes matmul_bias_shapes(const Shape& x, const Shape& w, const Shape&, bool transpose_x, bool transpose_w) {
+  return {{x[transpose_x], w[!transpose_w]}};
+}
+
+Types matmul_bias_types(DataType x, DataType, DataType) { return {x}; }
+
+// total += a b
+void add_matmul(Tensor& total, const Tensor& a, const Tensor& b, bool transpose_a, bool transpose_b) {
+  Gemm gemm = gemm_of(dense(a), dense(b), transpose_a, transpose_b);
+  require(total.shape() == Shape{gemm.m, gemm.n}, "a product is added to a tensor of another shape");
+  gemm.c = writing(dense(total));
+  gemm.accumulate = true;
+  kernels().gemm(gemm);
+}
+
+// total += the sum of the rows of x
+void add_row_sum(Tensor& total, const Tensor& x) {
+  require(x.dims().size() == 2 && total.numel() == x.dims()[1], "rows are added to a tensor of another size");
+  kernels().sum_rows(x.dims()[0], x.dims()[1], reading(dense(x)), writing(dense(total)), true);
+}
+
+// table[ids] += rows
+void add_rows_at(Tensor& table, const Tensor& ids, const Tensor& rows) {
+  require(table.dims().size() == 2 && rows.numel() == ids.numel() * table.dims()[1],
+          "an embedding's gradient must have a row for each id");
+  kernels().scatter_add_rows(ids.numel(), table.dims()[1], checked_ids(dense(ids), table.dims()[0]),
+                             reading(dense(rows)), table.data<float>());
+}
+
+// Returns dx, and adds to dscale and dbias. Paddle fills in the outputs that are in place.
+Tensors layer_norm_backward(const Tensor& x, const Tensor& scale, const Tensor& mean, const Tensor& variance,
+                            const Tensor& dy, Tensor& dscale, Tensor& dbias, float epsilon) {
+  LayerNormGrad grad = layer_norm_grad_of(dense(x), dense(scale), dense(mean), dense(variance), dense(dy), epsilon);
+  require(dscale.numel() == grad.columns && dbias.numel() == grad.columns,
+          "a layer norm's weight gradients must have the size of a row");
+  const Tensor dx = empty(x.shape(), x.dtype());
+  grad.dx = writing(dense(dx));
+  grad.dscale = writing(dense(dscale));
+  grad.dbias = writing(dense(dbias));
+  grad.accumulate = true;
+  kernels().layer_norm_grad(grad);
+  return {dx};
+}
+
+// AdamW on grad * grad_scale. With `clear`, grad is left zero, even if the update is skipped.
+void scaled_adamw(Tensor& param, Tensor& grad, Tensor& moment1, Tensor& moment2, const Tensor& grad_scale,
+                  const Tensor& rate, const Tensor& beta1_power, const Tensor& beta2_power, const Tensor& skip,
+                  float beta1, float beta2, float epsilon, float decay, bool clear) {
+  if (*skip.data<bool>()) {
+    if (clear) kernels().fill_zero(grad.numel(), writing(dense(grad)));
+    return;
+  }
+  AdamW step = adamw_of(dense(param), dense(grad), dense(moment1), dense(moment2), dense(rate), dense(beta1_power),
+                        dense(beta2_power));
+  step.grad_scale = scalar_of(dense(grad_scale));
+  step.cleared = clear ? grad.data<float>() : nullptr;
+  step.decay = decay;
+  step.beta1 = beta1;
+  step.beta2 = beta2;
+  step.epsilon = epsilon;
+  kernels().adamw(step);
+}
+
+// A row of packed q/k/v holds, for each key/value head in turn, its query heads, its key and its value.
+template <class Elements>
+void unpack(const AttentionProblem& problem, Elements packed, Heads<Elements>& q, Heads<Elements>& k,
+            Heads<Elements>& v) {
+  const int64_t group_stride = (problem.group_size + 2) * problem.head_size;
+  const int64_t head_bytes = problem.head_size * (packed.type == Dtype::kFloat32 ? 4 : 2);
+  const auto from = [&](int64_t head) {
+    return Heads<Elements>{
+        {(char*)packed.data + head * head_bytes, packed.type}, problem.kv_heads * group_stride, group_stride};
+  };
+  q = from(0);
+  k = from(problem.group_size);
+  v = from(problem.group_size + 1);
+}
+
+AttentionProblem packed_problem(const Tensor& qkv, int seq, int kv_heads, int head_size) {
+  const Shape shape = qkv.shape();
+  require(shape.size() == 2 && seq > 0 && kv_heads > 0 && head_size > 0 && shape[0] % seq == 0 &&
+              shape[1] % (kv_heads * head_size) == 0 && shape[1] / (kv_heads * head_size) > 2,
+          "packed q/k/v must hold whole sequences and whole heads");
+  AttentionProblem problem{shape[0] / seq, seq, seq, kv_heads, shape[1] / (kv_heads * head_size) - 2, head_size, true};
+  unpack(problem, reading(dense(qkv)), problem.q, problem.k, problem.v);
+  return problem;
+}
+
+// The output, the logarithms of the softmax sums, and a copy of the seed for the backward pass.
+Shapes attention_shapes(const Shape& qkv, const paddle::optional<Shape>&, int, int kv_heads, int head_size, float) {
+  const int64_t width = qkv[1] - 2 * kv_heads * head_size;
+  return {{qkv[0], width}, {qkv[0] * width / head_size}, {2}};
+}
+
+Types attention_types(DataType qkv, const paddle::optional<DataType>&) {
+  return {qkv, DataType::FLOAT32, DataType::INT64};
+}
+
+// Causal self-attention: [tokens, packed q/k/v] -> [tokens, heads * head_size]
+Tensors packed_attention(const Tensor& qkv, const paddle::optional<Tensor>& seed, int seq, int kv_heads, int head_size,
+                         float dropout) {
+  Attention args{packed_problem(qkv, seq, kv_heads, head_size)};
+  seed_attention(args.problem, dropout, seed ? &dense(*seed) : nullptr);
+  const Shapes shapes = attention_shapes(qkv.shape(), paddle::none, seq, kv_heads, head_size, dropout);
+  Tensor out = empty(shapes[0], qkv.dtype()), log_sum = empty(shapes[1], DataType::FLOAT32),
+         saved = empty(shapes[2], DataType::INT64);
+  saved.data<int64_t>()[0] = args.problem.seed;
+  saved.data<int64_t>()[1] = args.problem.offset;
+  args.out = writing(dense(out));
+  args.log_sum = log_sum.data<float>();
+  args.log_sum_stride = seq;
+  kernels().attention(args);
+  return {out, log_sum, saved};
+}
+
+Tensors packed_attention_backward(const Tensor& qkv, const Tensor& out, const Tensor& log_sum, const Tensor& seed,
+                                  const Tensor& dout, int seq, int kv_heads, int head_size, float dropout) {
+  AttentionGrad args{packed_problem(qkv, seq, kv_heads, head_size), reading(dense(out)), reading(dense(dout)),
+                     log_sum.data<float>(), seq};
+  const Shapes shapes = attention_shapes(qkv.shape(), paddle::none, seq, kv_heads, head_size, dropout);
+  require(out.shape() == shapes[0] && dout.shape() == shapes[0] && log_sum.shape() == shapes[1],
+          "attention's saved tensors do not match q/k/v");
+  seed_attention(args.problem, dropout, &dense(seed));
+  const Tensor dqkv = empty(qkv.shape(), qkv.dtype());
+  unpack(args.problem, writing(dense(dqkv)), args.dq, args.dk, args.dv);
+  kernels().attention_grad(args);
+  return {dqkv};
+}
+
+// For an op whose one new output has the shape and type of its first input.
+Shapes first_shape(const Shapes& inputs, const std::vector<Shapes>&, const std::vector<paddle::any>&) {
+  return {inputs[0]};
+}
+Types first_type(const Types& inputs, const std::vector<Types>&, const std::vector<paddle::any>&) {
+  return {inputs[0]};
+}
+
+}  // namespace
+}  // namespace gpt_static::fused
+
+using namespace gpt_static::fused;
+
+// No name here may end in _grad: Paddle would take that op for the gradient of another.
+
+PD_BUILD_OP(matmul_bias)
+    .Inputs({"X", "W", "Bias"})
+    .Outputs({"Y"})
+    .Attrs({"transpose_x: bool", "transpose_w: bool"})
+    .SetKernelFn(PD_KERNEL(matmul_bias))
+    .SetInferShapeFn(PD_INFER_SHAPE(matmul_bias_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(matmul_bias_types));
+
+PD_BUILD_OP(add_matmul)
+    .Inputs({"Total", "A", "B"})
+    .Outputs({"TotalOut"})
+    .SetInplaceMap({{"Total", "TotalOut"}})
+    .Attrs({"transpose_a: bool", "transpose_b: bool"})
+    .SetKernelFn(PD_KERNEL(add_matmul));
+
+PD_BUILD_OP(add_row_sum)
+    .Inputs({"Total", "X"})
+    .Outputs({"TotalOut"})
+    .SetInplaceMap({{"Total", "TotalOut"}})
+    .SetKernelFn(PD_KERNEL(add_row_sum));
+
+PD_BUILD_OP(add_rows_at)
+    .Inputs({"Table", "Ids", "Rows"})
+    .Outputs({"TableOut"})
+    .SetInplaceMap({{"Table", "TableOut"}})
+    .SetKernelFn(PD_KERNEL(add_rows_at));
+
+PD_BUILD_OP(layer_norm_backward)
+    .Inputs({"X", "Scale", "Mean", "Variance", "Dy", "Dscale", "Dbias"})
+    .Outputs({"Dx", "DscaleOut", "DbiasOut"})
+    .SetInplaceMap({{"Dscale", "DscaleOut"}, {"Dbias", "DbiasOut"}})
+    .Attrs({"epsilon: float"})
+    .SetKernelFn(PD_KERNEL(layer_norm_backward))
+    .SetInferShapeFn(first_shape)
+    .SetInferDtypeFn(first_type);
+
+PD_BUILD_OP(scaled_adamw)
+    .Inputs({"Param", "Gradient", "Moment1", "Moment2", "Scale", "Rate", "Beta1Power", "Beta2Power", "Skip"})
+    .Outputs({"ParamOut", "GradientOut", "Moment1Out", "Moment2Out"})
+    .SetInplaceMap(
+        {{"Param", "ParamOut"}, {"Gradient", "GradientOut"}, {"Moment1", "Moment1Out"}, {"Moment2", "Moment2Out"}})
+    .Attrs({"beta1: float", "beta2: float", "epsilon: float", "decay: float", "clear: bool"})
+    .SetKernelFn(PD_KERNEL(scaled_adamw));
+
+PD_BUILD_OP(packed_attention)
+    .Inputs({"Qkv", paddle::Optional("Seed")})
+    .Outputs({"Out", "LogSum", "SavedSeed"})
+    .Attrs({"seq: int", "kv_heads: int", "head_size: int", "dropout: float"})
+    .SetKernelFn(PD_KERNEL(packed_attention))
+    .SetInferShapeFn(PD_INFER_SHAPE(attention_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(attention_types));
+
+PD_BUILD_OP(packed_attention_backward)
+    .Inputs({"Qkv", "Out", "LogSum", "SavedSeed", "Dout"})
+    .Outputs({"Dqkv"})
+    .Attrs({"seq: int", "kv_heads: int", "head_size: int", "dropout: float"})
+    .SetKernelFn(PD_KERNEL(packed_attention_backward))
+    .SetInferShapeFn(first_shape)
+    .SetInferDtypeFn(first_type);
