@@ -1,1 +1,9 @@
-"""Pretrain GPT models as PaddlePaddle static graphs."""
+"""Pretrain GPT models as PaddlePaddle static graphs.
+
+The names in `__all__` are the public Python interface. Everything in the subpackages is private.
+"""
+
+from gpt_static.api import prepare, pretrain
+from gpt_static.errors import InputError, RunError
+
+__all__ = ["InputError", "RunError", "prepare", "pretrain"]

@@ -43,7 +43,12 @@ def start_paddle(local_workers: int = 1) -> None:
             "FLAGS_new_executor_serial_run": True,
         }
     )
-    paddle.base.core.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
+    paddle.base.core.set_num_threads(thread_count())
+
+
+def thread_count() -> int:
+    first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
+    return int(first) if first.isdecimal() and int(first) else usable_cores()
 
 
 class _Muted:

@@ -34,11 +34,8 @@ class Strategy:
     @cached_property
     def layout(self) -> Layout:
         degrees, pipeline = self.fleet.hybrid_configs, self.fleet.pipeline_configs
-        return Layout(
-            *(degrees[f"{axis}_degree"] for axis in ("dp", "sharding", "pp", "mp")),
-            micro_batch_size=pipeline["micro_batch_size"],
-            micro_batches=pipeline["accumulate_steps"],
-        )
+        dp, sharding, pp, mp = (degrees[f"{axis}_degree"] for axis in ("dp", "sharding", "pp", "mp"))
+        return Layout(dp, sharding, pp, mp, pipeline["micro_batch_size"], pipeline["accumulate_steps"])
 
     @property
     def sharding_stage(self) -> int:

@@ -47,9 +47,10 @@ class Topology:
                     return Ring(name, ring_id, ranks, ranks.index(rank))
             return Ring(name, -1, (rank,), 0)
 
-        axes = (ring(name) for name in ("world", "data", "sharding", "model", "tied"))
-        links = ring("previous", "link", 1), ring("next", "link", 0)
-        return Rings(*axes, *links, stage=ring("pipe").rank)  # type: ignore[call-arg]
+        axes = {name: ring(name) for name in ("world", "data", "sharding", "model", "tied")}
+        return Rings(
+            **axes, previous=ring("previous", "link", 1), next=ring("next", "link", 0), stage=ring("pipe").rank
+        )
 
     @cached_property
     def _memberships(self) -> dict[tuple[str, int], list[tuple[int, tuple[int, ...]]]]:

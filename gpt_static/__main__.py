@@ -1,0 +1,3 @@
+from gpt_static.cli.main import main
+
+main()

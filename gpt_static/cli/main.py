@@ -1,0 +1,59 @@
+"""The `gpt-static` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from gpt_static.cli import demo, prepare, train
+from gpt_static.errors import InputError, RunError
+
+COMMANDS = {"demo": demo, "prepare": prepare, "train": train}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage text, which would bury the message."""
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="gpt-static", description="Pretrain GPT models as PaddlePaddle static graphs.")
+    parser.add_argument("--version", action="store_true", default=argparse.SUPPRESS, help="Print the version.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or "").splitlines()[0]
+        # An abbreviation that works today would become ambiguous with the next new flag.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    try:
+        _dispatch(arguments)
+    except InputError as error:
+        _fail(str(error), 2)
+    except (RunError, OSError) as error:
+        _fail(str(error), 1)
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+    sys.exit(0)
+
+
+def _dispatch(arguments: Sequence[str] | None) -> None:
+    parser = make_parser()
+    flags = vars(parser.parse_args(arguments))
+    command = flags.pop("command")
+    if flags.pop("version", False):
+        print(f"gpt-static {metadata.version('gpt-static')}")
+    elif command is None:
+        parser.error(f"Name a command: {', '.join(COMMANDS)}")
+    else:
+        COMMANDS[command].run(flags)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"gpt-static: error: {message}", file=sys.stderr)
+    sys.exit(status)

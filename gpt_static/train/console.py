@@ -1,0 +1,71 @@
+"""What a run shows: a progress bar on a terminal, and log lines anywhere else."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from gpt_static.train.records import EvaluationRecord, Pace, TrainRecord
+
+
+class Console:
+    def __init__(self, *, silent: bool, logging_freq: int, workers: int) -> None:
+        self._output = rich.console.Console(quiet=silent, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._logging_freq = logging_freq
+        self._workers = workers
+        self._paces: list[Pace] = []
+        self._bar: Progress | None = None
+
+    def say(self, text: str) -> None:
+        self._output.print(text)
+
+    @contextmanager
+    def progress(self, step: int, max_steps: int) -> Iterator[None]:
+        if self._output.quiet or not sys.stdout.isatty():
+            yield
+            return
+        columns = (
+            BarColumn(bar_width=None),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+        )
+        with Progress(*columns, console=self._output, refresh_per_second=2, speed_estimate_period=600) as self._bar:
+            self._bar.add_task("", completed=step, total=max_steps)
+            yield
+        self._bar = None
+
+    def trained(self, record: TrainRecord, pace: Pace) -> None:
+        if record.skipped:
+            scale = f" at loss scale {record.loss_scale:g}" if record.loss_scale else ""
+            self.say(f"Step {record.step}: the loss or a gradient was not finite{scale}, so the update was skipped.")
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=record.step)
+        self._paces.append(pace)
+        if record.step % self._logging_freq:
+            return
+        reading = sum(pace.reading for pace in self._paces) / len(self._paces)
+        cost = sum(pace.total for pace in self._paces) / len(self._paces)
+        self._paces.clear()
+        rate = pace.tokens / cost
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], description=f"loss {record.loss:.4f}  {rate:,.0f} tokens/s")
+        else:
+            # Paddle's benchmark scripts parse these fields.
+            self.say(
+                f"global step {record.step}, epoch: {pace.epoch}, batch: {pace.batch}, loss: {record.loss:.9f}, "
+                f"avg_reader_cost: {reading:.5f} sec, avg_batch_cost: {cost:.5f} sec, speed: {1 / cost:.2f} steps/s, "
+                f"ips_total: {rate:.0f} tokens/s, ips: {rate / self._workers:.0f} tokens/s, "
+                f"learning rate: {record.learning_rate:.5e}"
+            )
+
+    def evaluated(self, record: EvaluationRecord) -> None:
+        perplexity = math.exp(min(record.loss, 700))
+        self.say(
+            f"{record.split} at step {record.step}: loss {record.loss:.4f}, perplexity {perplexity:.6g}, "
+            f"over {record.tokens:,} tokens"
+        )

@@ -1,0 +1,112 @@
+"""A run's inputs, opened and checked against each other before Paddle loads or any worker starts."""
+
+from dataclasses import dataclass, replace
+
+from gpt_static.checkpoint.manifest import SampleStream
+from gpt_static.checkpoint.origin import Origin, open_model
+from gpt_static.checkpoint.tensors import check_shapes
+from gpt_static.config.layout import Layout, choose_layout
+from gpt_static.config.model import ModelConfig
+from gpt_static.config.profiler import ProfilerOptions, parse_profiler_options
+from gpt_static.config.train import TrainConfig, parse_split
+from gpt_static.data.corpus import Corpus, open_corpus
+from gpt_static.data.splits import Splits
+from gpt_static.data.tokenizer import load_tokenizer
+from gpt_static.data.tokenizer_spec import TokenizerSpec
+from gpt_static.errors import InputError
+from gpt_static.model.gpt import gpt
+from gpt_static.model.table import Model
+
+_DEFAULT_SEQ_LEN = 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrainConfig
+    origin: Origin
+    model: Model
+    layout: Layout
+    corpus: Corpus
+    splits: Splits
+    stream: SampleStream
+    tokenizer: TokenizerSpec | None
+    profiler: ProfilerOptions | None
+
+    @property
+    def seq_len(self) -> int:
+        return self.stream.max_seq_len
+
+
+def open_job(config: TrainConfig, workers: int | None) -> Job:
+    origin = open_model(config.model.model_name_or_path)
+    seq_len = sequence_length(config, origin.config)
+    layout = choose_layout(origin.config, config.parallel, config.batch, workers)
+    corpus = open_corpus(config.files.input_dir)
+    corpus.check_ids(origin.config.vocab_size)
+    sizes = model_config(config, origin.config)
+    model = gpt(sizes if corpus.eos_id is None else replace(sizes, eos_token_id=corpus.eos_id))
+    if origin.weights is not None:
+        check_shapes(origin.weights.shapes, model.shapes, config.model.model_name_or_path)
+    weights = parse_split(config.files.split)
+    shares = ",".join(f"{weight / sum(weights):.9g}" for weight in weights)
+    return Job(
+        config,
+        origin,
+        model,
+        layout,
+        corpus,
+        corpus.split(weights, seq_len, config.loop.seed),
+        SampleStream(corpus.fingerprint, shares, seq_len, config.loop.seed),
+        _tokenizer(config, corpus, model.config),
+        _profiler(config),
+    )
+
+
+def sequence_length(config: TrainConfig, model: ModelConfig) -> int:
+    seq_len = config.model.max_seq_len or min(_DEFAULT_SEQ_LEN, model.max_position_embeddings)
+    if seq_len > model.max_position_embeddings:
+        raise InputError(
+            f"--max_seq_len {seq_len} is longer than the model's {model.max_position_embeddings} positions. "
+            "Lower it, or raise max_position_embeddings in a config.json."
+        )
+    return seq_len
+
+
+def model_config(config: TrainConfig, model: ModelConfig) -> ModelConfig:
+    """The model's own config, with the dropout that the flags ask for."""
+    flags = config.model
+    if flags.model_type and flags.model_type.split("-")[0] != model.model_type.split("-")[0]:
+        raise InputError(f"--model_type is {flags.model_type}, but the model is a {model.model_type}. Drop the flag.")
+    hidden, attention = flags.hidden_dropout_prob, flags.attention_probs_dropout_prob
+    if config.loop.check_accuracy:
+        hidden = attention = 0.0
+    return replace(
+        model,
+        model_type=flags.model_type or model.model_type,
+        hidden_dropout_prob=model.hidden_dropout_prob if hidden is None else hidden,
+        attention_probs_dropout_prob=model.attention_probs_dropout_prob if attention is None else attention,
+    )
+
+
+def _tokenizer(config: TrainConfig, corpus: Corpus, model: ModelConfig) -> TokenizerSpec | None:
+    name = config.model.tokenizer_name_or_path
+    if name is None:
+        return corpus.tokenizer
+    tokenizer = load_tokenizer(name)
+    if tokenizer.vocab_size > model.vocab_size:
+        raise InputError(
+            f"--tokenizer_name_or_path {name} has {tokenizer.vocab_size} tokens, more than the model's vocabulary of "
+            f"{model.vocab_size}. Name the tokenizer that made the dataset."
+        )
+    return tokenizer.spec
+
+
+def _profiler(config: TrainConfig) -> ProfilerOptions | None:
+    if config.loop.profiler_options is None:
+        return None
+    options = parse_profiler_options(config.loop.profiler_options)
+    if options.steps[-1] > config.loop.max_steps:
+        raise InputError(
+            f"--profiler_options: batch_range {options.batch_range} ends after --max_steps {config.loop.max_steps}."
+        )
+    return options

@@ -1,0 +1,39 @@
+"""Dynamic loss scaling, which keeps float16 gradients between underflow and overflow."""
+
+from dataclasses import dataclass, replace
+
+from gpt_static.checkpoint.manifest import Progress
+from gpt_static.parallel.strategy import Strategy
+
+_SMALLEST, _LARGEST = 1.0, 2.0**60
+
+
+@dataclass(frozen=True)
+class LossScaler:
+    """Its whole state is in `Progress`, so it resumes with the run. All workers see the same overflows."""
+
+    initial: float
+    growth_interval: int
+    growth: float
+    backoff: float
+
+    @classmethod
+    def of(cls, strategy: Strategy) -> "LossScaler | None":
+        if strategy.precision.compute != "float16":
+            return None
+        amp = strategy.fleet.amp_configs
+        return cls(amp["init_loss_scaling"], amp["incr_every_n_steps"], amp["incr_ratio"], amp["decr_ratio"])
+
+    def scale(self, progress: Progress) -> float:
+        return progress.loss_scale or self.initial
+
+    def can_back_off(self, progress: Progress) -> bool:
+        return self.scale(progress) > _SMALLEST
+
+    def after(self, progress: Progress, *, overflowed: bool) -> Progress:
+        scale, steps = self.scale(progress), progress.steps_at_scale + 1
+        if overflowed:
+            scale, steps = max(scale * self.backoff, min(scale, _SMALLEST)), 0
+        elif steps >= self.growth_interval:
+            scale, steps = min(scale * self.growth, _LARGEST), 0
+        return replace(progress, loss_scale=scale, steps_at_scale=steps)

@@ -1,0 +1,37 @@
+"""What a run reports about a step or an evaluation."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class TrainRecord:
+    step: int
+    loss: float
+    learning_rate: float
+    grad_norm: float
+    consumed_samples: int
+    consumed_tokens: int
+    tokens_per_second: float
+    loss_scale: float | None = None
+    skipped: bool | None = None
+    split: Literal["train"] = "train"
+
+
+@dataclass(frozen=True)
+class EvaluationRecord:
+    split: Literal["valid", "test"]
+    step: int
+    loss: float
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Where a step is in the data, and what it cost, in seconds."""
+
+    epoch: int
+    batch: int
+    tokens: int
+    reading: float
+    total: float

@@ -1,0 +1,72 @@
+"""What a run says about itself before its first step."""
+
+from collections.abc import Iterator
+
+from gpt_static.backend import native
+from gpt_static.backend.device import Device
+from gpt_static.backend.process import thread_count
+from gpt_static.config.train import DeviceOptions, OptimizerOptions, TrainConfig
+from gpt_static.model.table import Model
+from gpt_static.parallel.strategy import Strategy
+from gpt_static.train.job import Job
+
+
+def describe_run(job: Job, strategy: Strategy, device: Device) -> Iterator[str]:
+    yield describe_model(job.model, job.origin.description)
+    yield f"Data: {job.corpus.tokens:,} tokens in {job.corpus.documents:,} document(s), in samples of {job.seq_len}"
+    for name in ("train", "valid", "test"):
+        if part := getattr(job.splits, name):
+            yield f"  {name}: {part.tokens:,} tokens, {part.samples_per_epoch:,} samples"
+    yield from job.splits.notes
+    assert job.splits.train is not None
+    steps, batch = job.config.loop.max_steps, job.layout.global_batch_size
+    epochs = steps * batch / job.splits.train.samples_per_epoch
+    yield f"Schedule: {steps:,} steps of {batch} samples, {steps * batch * job.seq_len:,} tokens, {epochs:,.2f} epochs"
+    yield f"Strategy: {strategy}"
+    if device.kind == "cpu":
+        yield f"Device: cpu, {thread_count()} thread(s) a worker, {native.instruction_set()} kernels"
+    else:
+        yield f"Device: gpu, compute capability {device.capability}"
+    idle = list(idle_flags(job.config, strategy))
+    if job.profiler:
+        idle += [f"the profiler's {key}" for key in ("sorted_key", "tracer_option") if getattr(job.profiler, key)]
+    if idle:
+        yield f"No effect in this run: {', '.join(idle)}."
+
+
+def describe_model(model: Model, origin: str) -> str:
+    config = model.config
+    return (
+        f"Model: {model.size:,} parameters ({config.num_hidden_layers} layers, hidden {config.hidden_size}, "
+        f"{config.num_attention_heads} heads, vocabulary {config.vocab_size}), from {origin}"
+    )
+
+
+def idle_flags(config: TrainConfig, strategy: Strategy) -> Iterator[str]:
+    """Flags that were set, but change nothing beside the others."""
+    hardware, optimizer, parallel = config.hardware, config.optimizer, config.parallel
+
+    def changed(options: object, defaults: object, *names: str) -> list[str]:
+        return [f"--{name}" for name in names if getattr(options, name) != getattr(defaults, name)]
+
+    yield from changed(hardware, DeviceOptions(), "enable_addto", "to_static")
+    if not hardware.use_amp:
+        yield from (f"{flag} (without --use_amp)" for flag in changed(hardware, DeviceOptions(), *_AMP_FLAGS))
+    elif strategy.precision.compute != "float16":
+        yield from (f"{flag} (bfloat16 needs none)" for flag in changed(hardware, DeviceOptions(), "scale_loss"))
+    if parallel.sharding_degree == 1:
+        yield from ["--use_sharding (with --sharding_degree 1)"] * bool(parallel.use_sharding)
+        yield from ["--sharding_stage (with --sharding_degree 1)"] * (parallel.sharding_stage != 1)
+    if optimizer.lr_decay_style == "none":
+        yield from (f"{flag} (with a constant rate)" for flag in changed(optimizer, OptimizerOptions(), *_RATE_FLAGS))
+    elif optimizer.warmup_steps is not None:
+        yield from (f"{flag} (--warmup_steps wins)" for flag in changed(optimizer, OptimizerOptions(), "warmup_rate"))
+    if config.loop.check_accuracy:
+        given = [
+            name for name in ("hidden_dropout_prob", "attention_probs_dropout_prob") if getattr(config.model, name)
+        ]
+        yield from (f"--{name} (with --check_accuracy)" for name in given)
+
+
+_AMP_FLAGS = ("amp_level", "amp_dtype", "scale_loss")
+_RATE_FLAGS = ("min_lr", "warmup_rate", "warmup_steps", "decay_steps")

@@ -1,0 +1,83 @@
+"""Feeds the engine: the next update, and evaluations on fixed samples."""
+
+import time
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from gpt_static.checkpoint.manifest import Progress
+from gpt_static.data.batches import Batch, make_batch
+from gpt_static.data.samples import Samples
+from gpt_static.errors import RunError
+from gpt_static.program.engine import Engine, StepSettings
+from gpt_static.train.job import Job
+from gpt_static.train.learning_rate import learning_rate
+from gpt_static.train.loss_scale import LossScaler
+from gpt_static.train.records import EvaluationRecord, Pace, TrainRecord
+
+MAX_SKIPS = 10
+"""Skipped updates in a row that end a run. Those that a lower loss scale may cure do not count."""
+
+
+class Trainer:
+    def __init__(self, job: Job, engine: Engine, progress: Progress) -> None:
+        self.progress = progress
+        self._job = job
+        self._engine = engine
+        self._scaler = LossScaler.of(engine.worker.strategy)
+        self._skips = 0
+
+    def advance(self) -> tuple[TrainRecord, Pace]:
+        job, before, samples = self._job, self.progress, self._job.splits.train
+        assert samples is not None
+        if self._skips >= MAX_SKIPS:
+            raise RunError(
+                f"The loss or a gradient was not finite for {MAX_SKIPS} steps in a row, up to step {before.step}. "
+                "Those updates were skipped. Resume from an earlier checkpoint with a lower --max_lr."
+            )
+        started = time.perf_counter()
+        batch = self._batch(samples, before.consumed_samples)
+        read = time.perf_counter()
+        rate = learning_rate(job.config.optimizer, job.config.loop.max_steps, before.step + 1)
+        scale = self._scaler.scale(before) if self._scaler else None
+        report = self._engine.train(batch, StepSettings(before.step + 1, before.updates + 1, rate, scale or 1.0))
+        seconds = time.perf_counter() - started
+
+        size = job.layout.global_batch_size
+        tokens = size * job.seq_len
+        curable = self._scaler is not None and self._scaler.can_back_off(before)
+        self._skips = self._skips + (not curable) if report.skipped else 0
+        self.progress = after = replace(
+            self._scaler.after(before, overflowed=report.skipped) if self._scaler else before,
+            step=before.step + 1,
+            updates=before.updates + (not report.skipped),
+            consumed_samples=before.consumed_samples + size,
+            consumed_tokens=before.consumed_tokens + tokens,
+        )
+        counts = after.consumed_samples, after.consumed_tokens, tokens / seconds
+        record = TrainRecord(after.step, report.loss, rate, report.grad_norm, *counts, scale, report.skipped or None)
+        epoch, position = divmod(before.consumed_samples, samples.samples_per_epoch)
+        return record, Pace(epoch, position // size, tokens, read - started, seconds)
+
+    def evaluate(self, split: Literal["valid", "test"], batches: int) -> EvaluationRecord | None:
+        """The loss on the part's first samples: the same ones each time, and none twice."""
+        samples: Samples | None = getattr(self._job.splits, split)
+        if samples is None or not batches:
+            return None
+        size = self._job.layout.global_batch_size
+        count = min(batches * size, samples.samples_per_epoch)
+        reports = [self._engine.evaluate(self._batch(samples, first, count)) for first in range(0, count, size)]
+        tokens = sum(report.tokens for report in reports)
+        loss = sum(report.loss_sum for report in reports) / max(tokens, 1)
+        return EvaluationRecord(split, self.progress.step, loss, round(tokens))
+
+    def _batch(self, samples: Samples, first: int, limit: int | None = None) -> Batch:
+        """This replica's share of the global batch from sample `first`. Samples from `limit` on are masked."""
+        layout, model = self._job.layout, self._job.model.config
+        share = layout.global_batch_size // layout.replicas
+        indices = first + self._engine.worker.rings.replica * share + np.arange(share)
+        batch = make_batch(samples.windows(indices), model.eos_token_id, model.vocab_size)
+        if limit is not None:
+            batch.loss_mask[indices >= limit] = 0
+        return batch

@@ -1,0 +1,8 @@
+"""The script that `fleetrun` starts. Its flags are those of `gpt-static train`."""
+
+import sys
+
+from gpt_static.cli.main import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])

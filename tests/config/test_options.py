@@ -1,0 +1,61 @@
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpt_static import InputError
+from gpt_static.cli.main import make_parser
+from gpt_static.config.model import ModelConfig
+from gpt_static.config.options import all_options, from_values, to_values
+from gpt_static.config.profiler import parse_profiler_options
+from gpt_static.config.train import TrainConfig, parse_split
+from tests.support.runs import SIZES
+
+REQUIRED = {"model_name_or_path": "m", "input_dir": "i", "output_dir": "o"}
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
+
+
+@pytest.mark.parametrize(
+    ("words", "value"), [([], True), (["TRUE"], True), (["Yes"], True), (["1"], True), (["no"], False), (["0"], False)]
+)
+def test_booleans(words, value):
+    flags = vars(make_parser().parse_args(["train", "--check_accuracy", *words, "--seed", "3"]))
+    del flags["command"]
+    assert from_values(TrainConfig, REQUIRED | flags).loop.check_accuracy is value
+
+
+def test_defaults_are_paddlenlps():
+    expected = {
+        "split": "949,50,1", "micro_batch_size": 8, "max_lr": 1e-4, "min_lr": 1e-5, "warmup_rate": 0.01,
+        "weight_decay": 0, "grad_clip": 0, "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8,
+        "max_steps": 500000, "save_steps": 500, "logging_freq": 1, "eval_freq": 500, "eval_iters": 10,
+        "seed": 1234, "scale_loss": 32768, "amp_level": "O1", "lr_decay_style": "cosine",
+    }
+    assert to_values(from_values(TrainConfig, REQUIRED)).items() >= expected.items()
+
+
+@given(st.dictionaries(st.sampled_from([flag.name for flag in all_options(TrainConfig)]), SCALARS, max_size=2))
+def test_any_values_are_refused_or_round_trip(values):
+    with contextlib.suppress(InputError):
+        config = from_values(TrainConfig, REQUIRED | values)
+        assert from_values(TrainConfig, to_values(config)) == config
+
+
+@given(st.dictionaries(st.sampled_from([*SIZES, "model_type", "layer_norm_eps", "init_args"]), SCALARS, max_size=2))
+def test_any_model_config_is_refused_or_round_trips(values):
+    with contextlib.suppress(InputError):
+        config = ModelConfig.from_json(SIZES | values)
+        assert ModelConfig.from_json(config.to_json()) == config
+
+
+@given(st.text("0123456789,/.-e naif", max_size=9))
+def test_any_split_is_refused_or_valid(text):
+    with contextlib.suppress(InputError):
+        train, valid, test = parse_split(text)
+        assert train > 0 and min(valid, test) >= 0 and train + valid + test < float("inf")
+
+
+def test_paddles_own_profiler_example():
+    options = parse_profiler_options("batch_range=[50, 60]; tracer_option=OpDetail; profile_path=model.profile")
+    assert (options.steps, str(options.profile_path)) == (range(51, 61), "model.profile")

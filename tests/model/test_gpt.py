@@ -1,0 +1,45 @@
+import json
+
+import numpy as np
+import pytest
+
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.config.model import ModelConfig
+from gpt_static.config.presets import PRESETS
+from gpt_static.model.gpt import gpt
+from gpt_static.model.table import RandomWeights
+from tests.support.runs import DATA, tensors_of
+
+
+def test_presets_are_paddlenlps_newest():
+    expected = {}
+    for table in json.loads((DATA / "presets.json").read_text()).values():
+        expected |= table
+    assert PRESETS.keys() == expected.keys()
+    for name, values in expected.items():
+        assert PRESETS[name].to_json().items() >= ModelConfig.from_json(values).to_json().items() - {
+            ("model_type", "gpt")
+        }
+
+
+def test_gpt2_has_its_published_size():
+    assert gpt(PRESETS["gpt2-en"]).size == 124_439_808
+
+
+def test_first_weights():
+    weights = tensors_of(RandomWeights(gpt(ModelConfig(300, 128, 8, 4, 512)), seed=3))
+    for name, values in weights.items():
+        if values.ndim == 1:
+            assert (values == ("norm" in name and name.endswith("weight"))).all(), name
+        else:
+            residual = "out_proj" in name or "linear2" in name
+            assert values.std() == pytest.approx(0.02 / 4 if residual else 0.02, rel=0.03), name
+    assert len({values.flat[0] for values in weights.values() if values.ndim == 2}) == 2 + 4 * 8
+
+
+def test_a_box_of_first_weights_is_that_part_of_the_whole():
+    words = gpt(ModelConfig(700, 12, 1, 1, 4)).embedding.parameters[0]
+    whole = words.initial(7, Box.whole(words.shape))
+    np.testing.assert_array_equal(words.initial(7, Box((250, 3), (300, 5))), whole[250:550, 3:8])
+    assert not np.array_equal(whole[:256], whole[256:512])
+    assert not np.array_equal(whole, words.initial(8, Box.whole(words.shape)))

@@ -1,0 +1,172 @@
+"""The step programs against a float64 implementation that shares no code with them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gpt_static.backend import ops
+from gpt_static.backend.device import Device
+from gpt_static.backend.graph import Graph, Variable
+from gpt_static.backend.lowering import lower
+from gpt_static.backend.plan import Plan
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.config.layout import Layout
+from gpt_static.config.model import ModelConfig
+from gpt_static.config.train import DeviceOptions, OptimizerOptions, ParallelOptions
+from gpt_static.data.batches import make_batch
+from gpt_static.model.gpt import gpt
+from gpt_static.parallel.layers import Layers
+from gpt_static.parallel.strategy import make_strategy
+from gpt_static.parallel.topology import Topology
+from gpt_static.program.engine import Engine, StepSettings
+from gpt_static.program.holders import Holders
+from gpt_static.program.weights import Weights
+from gpt_static.program.worker import Worker
+from tests.support.reference import ReferenceAdamW, ReferenceGPT
+
+CONFIG = ModelConfig(67, 36, 2, 3, 100, 20, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+SEQ, EOS, TOLERANCE = 17, 5, 1e-5
+
+
+class Arrays:
+    """Weights with no zeros or ones among them, behind which a wrong bias or norm could hide."""
+
+    def __init__(self, model):
+        random = np.random.default_rng(0)
+        self.shapes = model.shapes
+        self.values = {
+            name: (parameter.mean + 0.1 * random.standard_normal(parameter.shape)).astype(np.float32)
+            for name, parameter in model.parameters.items()
+        }
+
+    def read(self, name, box):
+        return self.values[name][box.within(Box.whole(self.shapes[name]))]
+
+
+class NoFlashAttention(Device):
+    """Builds the attention that a GPU gets in fp32."""
+
+    def has_flash_attention(self, dtype, head_size):
+        return False
+
+
+def start(optimizer, config=CONFIG, micro_batches=2, device=None, recompute=False):
+    model, device = gpt(config), device or Device("cpu")
+    layout = Layout(micro_batch_size=6 // micro_batches, micro_batches=micro_batches)
+    strategy = make_strategy(layout, ParallelOptions(use_recompute=recompute), DeviceOptions(), device)
+    engine = Engine(Worker(model, SEQ, strategy, Topology(layout).rings(0), device), optimizer, seed=1)
+    weights = Arrays(model)
+    engine.load(weights)
+    return engine, ReferenceGPT(config, weights.values)
+
+
+def batch_of(step):
+    random = np.random.default_rng(step)
+    windows = random.integers(0, CONFIG.vocab_size, (6, SEQ + 1))
+    windows[random.random(windows.shape) < np.linspace(0, 0.6, 6)[:, None]] = EOS  # Each row has another mask.
+    return make_batch(windows, EOS, CONFIG.vocab_size)
+
+
+def state_of(engine):
+    return {piece.name: piece.values for piece in engine.state.pieces()}
+
+
+def assert_close(found, expected, name=""):
+    assert np.linalg.norm(found - expected) <= TOLERANCE * np.linalg.norm(expected), name
+
+
+@pytest.mark.parametrize("coefficient", [1.0, 2.0])
+def test_logits(coefficient):
+    engine, reference = start(OptimizerOptions(), replace(CONFIG, scale_qk_coeff=coefficient), micro_batches=1)
+    worker, graph, batch = engine.worker, Graph(), batch_of(0)
+    output = Variable("logits", (6 * SEQ * CONFIG.vocab_size,))
+    engine.state.memory.allocate([output])
+    with graph.job("forward"):
+        x, holders, weights = None, Holders(graph, 6, SEQ, dropout=False), Weights(graph, worker)
+        for segment in worker.model.segments:
+            layers = Layers(
+                weights.fetch(segment), holders, worker.rings.model, worker.strategy.precision, worker.device
+            )
+            x = segment.forward(layers, x)
+        ops.store(graph.variable(output), ops.reshape(x, output.shape))
+    Plan(lower(graph, worker.device), [("forward", 0)], engine.state.memory).run(vars(batch))
+    assert_close(engine.state.memory.read(output), reference.logits(batch.tokens).ravel())
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [{"micro_batches": 1}, {"micro_batches": 3}, {"recompute": True}, {"device": NoFlashAttention("cpu")}],
+    ids=["whole", "accumulated", "recomputed", "plain attention"],
+)
+def test_every_gradient(variant):
+    engine, reference = start(OptimizerOptions(adam_beta1=0.0), **variant)  # The first moment is then the gradient.
+    batch = batch_of(0)
+    report = engine.train(batch, StepSettings(1, 1, 1e-3))
+    loss, gradients = reference.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
+    assert report.loss == pytest.approx(loss, rel=TOLERANCE)
+    assert report.tokens == batch.loss_mask.sum()
+    state = state_of(engine)
+    assert len(gradients) == 4 + 12 * CONFIG.num_hidden_layers
+    for name, gradient in gradients.items():
+        assert_close(state[f"{name}.moment1"], gradient, name)
+
+
+@pytest.mark.parametrize("clip", [0.0, 0.5])
+def test_ten_updates(clip):
+    # The key bias has no true gradient. A larger epsilon keeps Adam from blowing its rounding noise up to a full step.
+    options = OptimizerOptions(weight_decay=0.1, grad_clip=clip, adam_beta2=0.95, adam_epsilon=1e-4)
+    engine, reference = start(options)
+    adam = ReferenceAdamW(reference.weights, options)
+    for step in range(1, 11):
+        batch, rate = batch_of(step), 2e-3 * step**-0.5
+        loss, gradients = reference.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
+        assert engine.evaluate(batch).loss == pytest.approx(loss, rel=TOLERANCE)
+        report = engine.train(batch, StepSettings(step, step, rate))
+        assert report.loss == pytest.approx(loss, rel=TOLERANCE)
+        assert report.grad_norm == pytest.approx(adam.update(gradients, rate), rel=TOLERANCE)
+        assert report.grad_norm > clip
+    state = state_of(engine)
+    for name, weight in reference.weights.items():
+        assert_close(state[name], weight, name)
+        assert_close(state[f"{name}.moment1"], adam.first[name], name)
+        assert_close(state[f"{name}.moment2"], adam.second[name], name)
+
+
+@pytest.mark.parametrize("site", ["hidden_dropout_prob", "attention_probs_dropout_prob"])
+def test_dropout_changes_with_the_step_and_stays_out_of_evaluation(site):
+    engine, reference = start(OptimizerOptions(), replace(CONFIG, **{site: 0.3}))
+    batch = batch_of(0)
+    plain, _ = reference.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
+    first, second, again = (engine.train(batch, StepSettings(step, 1, 0.0)).loss for step in (1, 2, 1))
+    assert first == again
+    assert len({round(loss, 4) for loss in (plain, first, second)}) == 3
+    assert engine.evaluate(batch).loss == pytest.approx(plain, rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("device", [Device("cpu"), NoFlashAttention("cpu")], ids=["flash", "plain"])
+def test_recompute_changes_no_gradient_under_dropout(device):
+    config = replace(CONFIG, hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2)
+    states = []
+    for recompute in (False, True):
+        engine, _ = start(OptimizerOptions(), config, device=device, recompute=recompute)
+        engine.train(batch_of(0), StepSettings(1, 1, 1e-3))
+        states.append(state_of(engine))
+    np.testing.assert_equal(*states)
+
+
+def test_a_batch_with_every_token_masked_has_no_gradient():
+    engine, _ = start(OptimizerOptions(grad_clip=1.0))
+    report = engine.train(make_batch(np.full((6, SEQ + 1), EOS), EOS, CONFIG.vocab_size), StepSettings(1, 1, 1e-3))
+    assert (report.loss, report.grad_norm, report.skipped) == (0, 0, False)
+
+
+def test_a_step_that_is_not_finite_leaves_no_trace():
+    engine, reference = start(OptimizerOptions(weight_decay=0.1, grad_clip=1.0))
+    before, poisoned, batch = state_of(engine), batch_of(0), batch_of(1)
+    poisoned.loss_mask[0, 0] = np.inf
+    assert engine.train(poisoned, StepSettings(1, 1, 1e-2)).skipped
+    np.testing.assert_equal(state_of(engine), before)
+    _, gradients = reference.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
+    norm = np.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
+    assert engine.train(batch, StepSettings(2, 1, 1e-2)).grad_norm == pytest.approx(norm, rel=TOLERANCE)

@@ -1,0 +1,109 @@
+"""Tiny models, corpora and runs."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import gpt_static
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.native import NativeCheckpoint
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+
+# An odd vocabulary, and sizes that degrees 2 and 3 both divide only where they must.
+SIZES = {
+    "vocab_size": 61,
+    "hidden_size": 24,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 6,
+    "intermediate_size": 50,
+    "max_position_embeddings": 16,
+    "initializer_range": 0.1,
+    "eos_token_id": 60,
+}
+
+
+def write_model(folder, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(SIZES | changes))
+    return folder
+
+
+def write_corpus(folder, documents=150, seed=0):
+    """Short documents that count upward, so that there is something to learn and the loss mask varies."""
+    random = np.random.default_rng(seed)
+    texts = [np.append((random.integers(60) + np.arange(random.integers(1, 20))) % 60, 60) for _ in range(documents)]
+    folder.mkdir(parents=True, exist_ok=True)
+    np.save(folder / "corpus_ids.npy", np.concatenate(texts).astype(np.uint16))
+    np.savez(folder / "corpus_idx.npz", lens=np.array([len(text) for text in texts], np.int32))
+    return folder
+
+
+def run_command(*arguments, timeout=300, **options):
+    command = [sys.executable, "-m", "gpt_static", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False, **options)
+
+
+def as_arguments(flags):
+    return [f"--{name}={value}" for name, value in flags.items()]
+
+
+def tensors_of(source):
+    return {name: source.read(name, Box.whole(shape)) for name, shape in source.shapes.items()}
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+
+    def records(self, split=None):
+        records = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
+        return [record for record in records if split in (None, record["split"])]
+
+    def column(self, key, split="train"):
+        return [record.get(key) for record in self.records(split)]
+
+    def tensors(self, step):
+        return tensors_of(NativeCheckpoint(self.folder / f"model_{step}"))
+
+
+class Workspace:
+    """A model and a corpus, and runs on them."""
+
+    def __init__(self, folder, **sizes):
+        self.folder = folder
+        self.model = write_model(folder / "model", **sizes)
+        self.data = write_corpus(folder / "data")
+
+    def flags(self, name="run", **changes):
+        return {
+            "model_name_or_path": self.model,
+            "input_dir": self.data,
+            "output_dir": self.folder / name,
+            "device": "cpu",
+            "split": "8,1,1",
+            "micro_batch_size": 2,
+            "global_batch_size": 12,
+            "max_steps": 4,
+            "decay_steps": 14,
+            "max_lr": 1e-2,
+            "warmup_rate": 0.1,
+            "weight_decay": 0.1,
+            "grad_clip": 0.5,
+            "eval_freq": 2,
+            "eval_iters": 1,
+        } | changes
+
+    def train(self, name="run", **changes):
+        """In this process."""
+        gpt_static.pretrain(**self.flags(name, **changes))
+        return Result(self.folder / name)
+
+    def command(self, name="run", **changes):
+        """Through the command line."""
+        return run_command("train", *as_arguments(self.flags(name, **changes)), cwd=self.folder)

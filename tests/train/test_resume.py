@@ -1,0 +1,92 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from gpt_static import InputError
+from tests.support.runs import DATA, Result, write_corpus, write_model
+
+
+def test_resuming_is_bit_identical_with_dropout_and_across_an_epoch(workspace, capsys):
+    straight = workspace.train("straight", max_steps=14)
+    assert "epoch: 1" in capsys.readouterr().out
+    workspace.train("stopped", max_steps=5)
+    assert "epoch: 1" not in capsys.readouterr().out
+    resumed = workspace.train("stopped", max_steps=14)
+    assert resumed.column("step") == list(range(1, 15))
+    for key in ("loss", "grad_norm", "learning_rate", "consumed_tokens"):
+        assert resumed.column(key) == straight.column(key)
+    assert resumed.column("loss", "valid") == straight.column("loss", "valid")
+    np.testing.assert_equal(resumed.tensors(14), straight.tensors(14))
+    assert workspace.train("undropped", check_accuracy=True).column("loss") != straight.column("loss")[:4]
+
+
+def test_steps_after_the_last_checkpoint_are_run_again_and_their_records_kept_aside(workspace):
+    run = workspace.train(max_steps=6, save_steps=3)
+    losses = run.column("loss")
+    (run.folder / "model_6").rename(run.folder / ".checkpoint.partial")
+    with (run.folder / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"split": "tra')
+    workspace.train(max_steps=6, save_steps=3)
+    assert run.column("loss") == losses
+    assert run.column("step", "valid") == [2, 4, 6]
+    assert len((run.folder / "metrics.superseded.jsonl").read_text().splitlines()) == 3 + 2 + 1 + 1
+    assert not (run.folder / ".checkpoint.partial").exists()
+
+
+def test_running_a_finished_run_again_adds_nothing(workspace):
+    records = workspace.train().records()
+    assert workspace.train().records() == records
+
+
+def test_resuming_from_a_path_branches_into_another_folder(workspace):
+    first = workspace.train(save_steps=2)
+    branch = workspace.train("branch", resume=first.folder / "model_2")
+    assert branch.column("loss") == first.column("loss")[2:]
+
+
+def test_a_checkpoint_as_the_model_gives_its_weights_and_a_new_run(workspace):
+    first = workspace.train()
+    second = workspace.train("second", model_name_or_path=first.folder / "model_4", max_lr=0, min_lr=0, max_steps=2)
+    assert second.column("step") == [1, 2]
+    assert second.column("loss", "valid") == first.column("loss", "valid")[-1:]
+
+
+def test_other_inputs_are_refused_by_name_and_nothing_changes(workspace):
+    run = workspace.train(save_steps=2)
+    files = {path: path.read_bytes() for path in run.folder.rglob("*") if path.is_file()}
+    refusals = [
+        ({"input_dir": write_corpus(workspace.folder / "other", seed=1)}, "data's fingerprint"),
+        (
+            {"model_name_or_path": write_model(workspace.folder / "a", hidden_size=48)},
+            "hidden_size was 24 and is now 48",
+        ),
+        (
+            {"model_name_or_path": write_model(workspace.folder / "b", num_attention_heads=2)},
+            "num_attention_heads was 6",
+        ),
+        ({"seed": 1}, "--seed was 1234 and is now 1"),
+        ({"max_seq_len": 8}, "--max_seq_len was 16"),
+        ({"split": "7,2,1"}, "--split was"),
+        ({"max_steps": 3}, "past --max_steps"),
+        ({"resume": "never"}, "would overwrite"),
+        ({"resume": run.folder / "model_2"}, "already goes up to model_4"),
+        ({"resume": workspace.model}, "not a gpt-static checkpoint"),
+    ]
+    for change, message in refusals:
+        with pytest.raises(InputError, match=message):
+            workspace.train(**{"max_steps": 8} | change)
+    assert {path: path.read_bytes() for path in run.folder.rglob("*") if path.is_file()} == files
+
+
+def test_moved_data_and_an_equal_split_resume(workspace):
+    workspace.train()
+    moved = workspace.data.rename(workspace.folder / "moved")
+    assert workspace.train(input_dir=moved, split="80/10/10", max_steps=5).column("step")[-1] == 5
+
+
+def test_a_stored_run_of_format_version_1_goes_on_as_it_did(workspace):
+    stored = DATA / "run_v1"
+    shutil.copytree(stored / "run", workspace.folder / "run")
+    run = workspace.train(model_name_or_path=stored / "run" / "model_2", input_dir=stored / "data", max_steps=4)
+    assert run.column("loss") == pytest.approx(Result(stored / "straight").column("loss"), rel=1e-5)
