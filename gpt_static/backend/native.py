@@ -19,7 +19,7 @@ def load_kernels() -> None:
     library = _library()
     library.gpt_static_select(instruction_set().encode())
     library.gpt_static_replace_kernels()
-    core.load_op_meta_info_and_register_op(_library_path())
+    core.load_op_meta_info_and_register_op(library_path())
 
 
 @functools.cache
@@ -43,14 +43,14 @@ def _library() -> ctypes.CDLL:
     # In an editable install, the loader finds Paddle's libraries only because they are loaded already.
     importlib.import_module("paddle")
     try:
-        library = ctypes.CDLL(_library_path())
+        library = ctypes.CDLL(library_path())
     except OSError as error:
         raise RunError(f"The CPU kernels do not load: {error}. Reinstall gpt-static beside Paddle 3.3.1.") from error
     library.gpt_static_supports.restype = ctypes.c_bool
     return library
 
 
-def _library_path() -> str:
+def library_path() -> str:
     spec = importlib.util.find_spec("gpt_static.backend._kernels")
     if spec is None or spec.origin is None:
         raise RunError("The CPU kernels are not built. In the checkout, run: pip install -e '.[cpu]'")

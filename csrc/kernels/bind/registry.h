@@ -40,9 +40,7 @@ class Replacement<kernel> {
 
   static void call_stock(DataType type, const Context& context, Args... args) {
     const auto stock = stock_.find(type);
-    if (stock == stock_.end()) {
-      throw std::invalid_argument("gpt-static CPU kernel: this form of " + name_ + " needs float32 tensors");
-    }
+    if (stock == stock_.end()) refuse("this form of " + name_ + " needs float32 tensors");
     stock->second(context, args...);
   }
 

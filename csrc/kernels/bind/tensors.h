@@ -2,10 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <stdexcept>
 #include <string>
 
 #include "../kernels.h"
+#include "paddle/common/enforce.h"
 #include "paddle/phi/core/dense_tensor.h"
 
 namespace gpt_static {
@@ -13,8 +13,13 @@ namespace gpt_static {
 using phi::DataType;
 using phi::DenseTensor;
 
+// Paddle's bindings turn its own exceptions into Python ones, and abort the process on any other.
+[[noreturn]] inline void refuse(const std::string& reason) {
+  PADDLE_THROW(common::errors::InvalidArgument("gpt-static CPU kernel: %s", reason));
+}
+
 inline void require(bool holds, const char* otherwise) {
-  if (!holds) throw std::invalid_argument(std::string("gpt-static CPU kernel: ") + otherwise);
+  if (!holds) refuse(otherwise);
 }
 
 inline bool is_float(DataType type) {

@@ -63,7 +63,7 @@ inline Output operator+(Output x, int64_t elements) {
 }
 
 // Copies [rows, columns] into fp32 scratch, filling each row's last vector with zeros.
-inline void widen(int64_t rows, int64_t columns, Input from, int64_t from_stride, float* to, int64_t to_stride) {
+OUT_OF_LINE void widen(int64_t rows, int64_t columns, Input from, int64_t from_stride, float* to, int64_t to_stride) {
   for (int64_t row = 0; row < rows; ++row) {
     for_vectors(0, columns, [=](int64_t j, int lanes) {
       store(to + row * to_stride + j, load(from, row * from_stride + j, lanes));
@@ -72,8 +72,8 @@ inline void widen(int64_t rows, int64_t columns, Input from, int64_t from_stride
 }
 
 // Copies [rows, columns] into fp32 scratch as [columns, rows], filling each new row's last vector with zeros.
-inline void widen_transposed(int64_t rows, int64_t columns, Input from, int64_t from_stride, float* to,
-                             int64_t to_stride) {
+OUT_OF_LINE void widen_transposed(int64_t rows, int64_t columns, Input from, int64_t from_stride, float* to,
+                                  int64_t to_stride) {
   for (int64_t row = 0; row < rows; row += kLanes) {
     const int64_t height = smaller(kLanes, rows - row);
     int64_t column = 0;
@@ -100,8 +100,8 @@ inline void widen_transposed(int64_t rows, int64_t columns, Input from, int64_t 
 }
 
 // Copies [rows, columns] out of fp32 scratch whose rows are whole vectors.
-inline void narrow(int64_t rows, int64_t columns, const float* from, int64_t from_stride, Output to,
-                   int64_t to_stride) {
+OUT_OF_LINE void narrow(int64_t rows, int64_t columns, const float* from, int64_t from_stride, Output to,
+                        int64_t to_stride) {
   for (int64_t row = 0; row < rows; ++row) {
     for_vectors(0, columns, [=](int64_t j, int lanes) {
       store(to, row * to_stride + j, load(from + row * from_stride + j), lanes);

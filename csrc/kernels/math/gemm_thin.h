@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kThinRows = 8;
 
 // sums[m, width] = a[m, k] b[k, first : first + width]. Rows of a and of sums are whole vectors.
-inline void thin_product(const Gemm& g, const float* a, int64_t first, int64_t width, float* sums) {
+OUT_OF_LINE void thin_product(const Gemm& g, const float* a, int64_t first, int64_t width, float* sums) {
   constexpr int kStreams = 4;
   static_assert(kLanes % kStreams == 0, "the zeros that pad a must cover the last group of rows");
   const int64_t m = g.m, a_stride = round_up(g.k, kLanes), sums_stride = round_up(width, kLanes);
@@ -30,7 +30,7 @@ inline void thin_product(const Gemm& g, const float* a, int64_t first, int64_t w
 }
 
 // The same for b stored as [n, k].
-inline void thin_product_transposed(const Gemm& g, const float* a, int64_t first, int64_t width, float* sums) {
+OUT_OF_LINE void thin_product_transposed(const Gemm& g, const float* a, int64_t first, int64_t width, float* sums) {
   constexpr int kStreams = 4;
   const int64_t a_stride = round_up(g.k, kLanes), sums_stride = round_up(width, kLanes);
   const Input b = g.b;

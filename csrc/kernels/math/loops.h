@@ -25,20 +25,20 @@ T* scratch(Scratch kind, int64_t count) {
   return static_cast<T*>(scratch_bytes(kind, count * sizeof(T)));
 }
 
-// body(index, lanes) for each vector of [begin, end). Flattening makes `lanes` a constant in the main loop.
+// body(index, lanes) for each vector of [begin, end). Once inlined, `lanes` is a constant in the main loop.
 template <class Body>
-__attribute__((flatten)) ALWAYS_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
+ALWAYS_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
   int64_t index = begin;
   for (; index + kLanes <= end; index += kLanes) body(index, kLanes);
   if (index < end) body(index, static_cast<int>(end - index));
 }
 
 // body(thread, threads) on each thread. `elements` measures the whole job.
+// Flattening inlines every loop body, which the compiler's size limits would leave as a call for each vector.
 template <class Body>
 void on_team(int64_t elements, const Body& body) {
-  const TeamFunction call = [](const void* context, int thread, int threads) {
-    (*static_cast<const Body*>(context))(thread, threads);
-  };
+  const TeamFunction call = [](const void* context, int thread, int threads)
+                                __attribute__((flatten)) { (*static_cast<const Body*>(context))(thread, threads); };
   run_team(elements >= kParallelElements, call, &body);
 }
 

@@ -8,6 +8,8 @@
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+// For a loop nest with many callers: one copy, with all that it calls inlined.
+#define OUT_OF_LINE __attribute__((noinline, flatten))
 
 namespace gpt_static {
 namespace {

@@ -103,7 +103,7 @@ void multiply(const Product& p, Hook before_tile) {
   }
 }
 
-inline void multiply(const Product& p) {
+OUT_OF_LINE void multiply(const Product& p) {
   multiply(p, [] {});
 }
 

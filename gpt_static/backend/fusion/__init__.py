@@ -6,6 +6,7 @@ from gpt_static.backend.fusion.rewriter import Rewriter, Rule
 from gpt_static.backend.graph import Program, editing
 
 # Each rule is offered every op of one name, and leaves alone what it does not recognize.
+# Attention comes before the gradient rules, whose in-place ops it would take for writers of its output.
 _RULES: tuple[tuple[str, Rule], ...] = (
     ("pd_op.add", linear.matmul_bias),
     ("pd_op.flash_attn", attention.packed_attention),

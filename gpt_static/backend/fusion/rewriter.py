@@ -8,6 +8,8 @@ import paddle
 from gpt_static.backend.graph import Operation, Program, Value
 
 _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
+# In-place ops whose first result is a new tensor all the same.
+_FRESH_FIRST_RESULT = ("custom_op.layer_norm_backward_",)
 
 
 def producer(value: Value, name: str) -> Operation | None:
@@ -96,5 +98,11 @@ Rule: TypeAlias = Callable[[Rewriter, Operation], None]
 
 
 def _reads_lasting_memory(op: Operation) -> bool:
-    sources = [value.get_defining_op() for value in op.operands_source() if value.initialized()]
-    return any(each is None or each.name() == "builtin.parameter" or writes_in_place(each) for each in sources)
+    return any(_may_last(value) for value in op.operands_source() if value.initialized())
+
+
+def _may_last(value: Value) -> bool:
+    source = value.get_defining_op()
+    if source is None or source.name() == "builtin.parameter":
+        return True
+    return writes_in_place(source) and not (source.name() in _FRESH_FIRST_RESULT and value.is_same(source.result(0)))

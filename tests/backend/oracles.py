@@ -1,0 +1,65 @@
+"""The kernels' maths in float64 NumPy, and ways to hold tensors to it."""
+
+import numpy as np
+import paddle
+
+# The largest error of rounding a result once to 16 bits is half of these. fp32 results gather several roundings.
+TOLERANCES = {"float32": 4e-6, "float16": 2**-10, "bfloat16": 2**-7}
+DTYPES = list(TOLERANCES)
+
+
+def random_tensor(shape, dtype="float32", seed=0, spread=1.0):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape) * spread
+    tensor = paddle.to_tensor(values.astype(np.float32)).astype(dtype).detach()
+    tensor.stop_gradient = False
+    return tensor
+
+
+def wide(tensor):
+    return tensor.astype("float32").numpy().astype(np.float64)
+
+
+def assert_close(found, expected, dtype="float32"):
+    """The error is measured against the largest expected value."""
+    found = found if isinstance(found, np.ndarray) else wide(found)
+    assert found.shape == expected.shape
+    assert np.abs(found - expected).max() <= TOLERANCES[dtype] * np.abs(expected).max()
+
+
+def softmax(scores):
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def layer_norm(x, scale, bias, dy, epsilon=1e-5):
+    """y, dx, dscale, dbias"""
+    deviation = np.sqrt(x.var(-1, keepdims=True) + epsilon)
+    normal, scaled = (x - x.mean(-1, keepdims=True)) / deviation, dy * scale
+    dx = (scaled - scaled.mean(-1, keepdims=True) - normal * (scaled * normal).mean(-1, keepdims=True)) / deviation
+    return normal * scale + bias, dx, (dy * normal).sum(0), dy.sum(0)
+
+
+def gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def attention(q, k, v, dout, causal=True, factors=1.0):
+    """out, dq, dk, dv, all [batch, seq, heads, head_size]. Dropout's `factors` are [batch, heads, queries, keys]."""
+    group, scale = q.shape[2] // k.shape[2], q.shape[3] ** -0.5
+    q, k, v, dout = (x.transpose(0, 2, 1, 3) for x in (q, k.repeat(group, 2), v.repeat(group, 2), dout))
+    scores = q @ k.mT * scale
+    queries, keys = scores.shape[2:]
+    weights = softmax(np.where(np.tri(queries, keys, keys - queries if causal else keys), scores, -np.inf))
+    dweights = dout @ v.mT * factors
+    dscores = weights * (dweights - (dweights * weights).sum(-1, keepdims=True)) * scale
+    shared = (
+        x.reshape(len(x), -1, group, *x.shape[2:]).sum(2) for x in (dscores.mT @ q, (weights * factors).mT @ dout)
+    )
+    return [x.transpose(0, 2, 1, 3) for x in (weights * factors @ v, dscores @ k, *shared)]
+
+
+def adamw(param, grad, moment1, moment2, *, update, rate, decay, beta1, beta2, epsilon):
+    """The new param, moment1 and moment2."""
+    moment1, moment2 = beta1 * moment1 + (1 - beta1) * grad, beta2 * moment2 + (1 - beta2) * grad**2
+    direction = moment1 / (1 - beta1**update) / (np.sqrt(moment2 / (1 - beta2**update)) + epsilon)
+    return param * (1 - rate * decay) - rate * direction, moment1, moment2

@@ -1,0 +1,197 @@
+"""Each fused op against float64, and the programs that the rules must leave alone."""
+
+import math
+
+import numpy as np
+import pytest
+from paddle import _C_ops
+
+from gpt_static.backend import fusion, native, ops
+from gpt_static.backend.backward import Tape, differentiate
+from gpt_static.backend.device import Device
+from gpt_static.backend.graph import Graph, Variable
+from gpt_static.backend.memory import Memory
+from gpt_static.backend.plan import Plan, cut
+from tests.backend import oracles
+from tests.backend.oracles import DTYPES, assert_close
+
+
+class Bench:
+    """A program whose variables start with random values, exact in every dtype."""
+
+    def __init__(self):
+        native.load_kernels()
+        self.graph, self.before, self.feed, self.fused = Graph(), {}, {}, []
+        self._memory, self._flat = Memory(Device("cpu")), {}
+
+    def variable(self, name, *shape, values=None):
+        if values is None:
+            values = np.random.default_rng(list(name.encode())).integers(-128, 128, shape) / 64
+        self.before[name] = np.asarray(values, np.float32).astype(np.float64).reshape(shape)
+        view, self._flat[name] = Variable(name, shape), Variable(f"{name}@flat", (math.prod(shape),))
+        self._memory.allocate([self._flat[name]])
+        self._memory.alias(view, self._flat[name], 0)
+        return self.graph.variable(view)
+
+    def data(self, name, values):
+        self.feed[name] = values
+        return self.graph.data(name, values.shape, values.dtype.name, on_host=True)
+
+    def keep(self, name, value):
+        ops.store(self.variable(name, *value.shape), _C_ops.assign(value))
+
+    def run(self, fuse=True):
+        """The variables after one run."""
+        if fuse:
+            fusion.fuse(self.graph.program)
+        self.fused = [op.name().removeprefix("custom_op.") for op in self.graph.ops if "custom_op" in op.name()]
+        for name, flat in self._flat.items():
+            self._memory.write(flat, self.before[name])
+        Plan(cut(self.graph, self._memory.place), [(job, 0) for job in self.graph.jobs], self._memory).run(self.feed)
+        return {name: self._memory.read(flat).reshape(self.before[name].shape) for name, flat in self._flat.items()}
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def back_propagate(bench, forward, x, weights, dy):
+    """Keep y and dx, and add the gradient of each weight to the variable of its name with a d in front."""
+    with bench.graph.recording() as made:
+        y = forward()
+
+    def deliver(name, gradient):
+        ops.accumulate(bench.variable(f"d{name}", *gradient.shape), gradient)
+
+    dx = differentiate(Tape(made, x, weights, y), dy, weights, [], deliver)
+    bench.keep("y", y)
+    if x is not None:
+        bench.keep("dx", dx)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 5, 7), (401, 397, 83)])
+def test_linear_layer(bench, rows, inputs, outputs, dtype):
+    shapes = {"x": (rows, inputs), "w": (inputs, outputs), "b": (outputs,), "dy": (rows, outputs)}
+    with bench.graph.job("step"):
+        x, w, b, dy = (ops.cast(bench.variable(name, *shape), dtype) for name, shape in shapes.items())
+        back_propagate(bench, lambda: ops.add(ops.matmul(x, w), b), x, {"w": w, "b": b}, dy)
+    after, before = bench.run(), bench.before
+    assert bench.fused == ["matmul_bias", "add_row_sum_", "add_matmul_"]
+    assert_close(after["y"], before["x"] @ before["w"] + before["b"], dtype)
+    assert_close(after["dw"], before["dw"] + before["x"].T @ before["dy"])
+    assert_close(after["db"], before["db"] + before["dy"].sum(0))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embedding_gradient(bench, dtype):
+    ids = np.random.default_rng(0).integers(0, 21, 301)
+    with bench.graph.job("step"):
+        table, dy = ops.cast(bench.variable("table", 23, 67), dtype), ops.cast(bench.variable("dy", 301, 67), dtype)
+        back_propagate(bench, lambda: ops.embedding(table, bench.data("ids", ids)), None, {"table": table}, dy)
+    after, before = bench.run(), bench.before
+    assert bench.fused == ["add_rows_at_"]
+    assert_close(after["dtable"], before["dtable"] + np.eye(23)[ids].T @ before["dy"])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_layer_norm_gradient(bench, dtype):
+    with bench.graph.job("step"):
+        x, dy = (ops.cast(bench.variable(name, 131, 203), dtype) for name in ("x", "dy"))
+        weights = {name: bench.variable(name, 203) for name in ("scale", "bias")}
+        back_propagate(bench, lambda: ops.layer_norm(x, *weights.values(), 1e-3), x, weights, dy)
+    after, before = bench.run(), bench.before
+    assert bench.fused == ["layer_norm_backward_"]
+    _, dx, dscale, dbias = oracles.layer_norm(*(before[name] for name in ("x", "scale", "bias", "dy")), 1e-3)
+    assert_close(after["dx"], dx, dtype)
+    assert_close(after["dscale"], before["dscale"] + dscale)
+    assert_close(after["dbias"], before["dbias"] + dbias)
+
+
+BATCH, SEQ, KV_HEADS, HEAD_SIZE = 2, 71, 3, 21
+
+
+def build_attention(bench, group, dtype="float32", dropout=0.0, keep_keys=False):
+    tokens, heads = BATCH * SEQ, KV_HEADS * group
+
+    def forward():
+        packed = ops.reshape(qkv, [BATCH, SEQ, KV_HEADS, (group + 2) * HEAD_SIZE])
+        q, k, v = ops.split(packed, [group * HEAD_SIZE, HEAD_SIZE, HEAD_SIZE], 3)
+        out = ops.flash_attention(ops.reshape(q, [BATCH, SEQ, heads, HEAD_SIZE]), k, v, dropout, seed)
+        keys.append(k)
+        return ops.reshape(out, [tokens, heads * HEAD_SIZE])
+
+    keys = []
+    with bench.graph.job("step"):
+        seed = bench.data("seed", np.array([3, 4])) if dropout else None
+        qkv = ops.cast(bench.variable("qkv", tokens, (heads + 2 * KV_HEADS) * HEAD_SIZE), dtype)
+        back_propagate(bench, forward, qkv, {}, ops.cast(bench.variable("dy", tokens, heads * HEAD_SIZE), dtype))
+        if keep_keys:
+            bench.keep("k", keys[0])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("group", [1, 2])
+def test_packed_attention(bench, group, dtype):
+    build_attention(bench, group, dtype)
+    after, before = bench.run(), bench.before
+    assert bench.fused == ["packed_attention", "packed_attention_backward"]
+    assert not {"pd_op.split", "pd_op.concat", "pd_op.reshape"} & {op.name() for op in bench.graph.ops}
+    parts = np.split(before["qkv"].reshape(BATCH, SEQ, KV_HEADS, -1, HEAD_SIZE), [group, group + 1], 3)
+    out, *grads = oracles.attention(*(x.reshape(BATCH, SEQ, -1, HEAD_SIZE) for x in (*parts, before["dy"])))
+    assert_close(after["y"], out.reshape(BATCH * SEQ, -1), dtype)
+    dqkv = np.concatenate([grad.reshape(BATCH * SEQ, KV_HEADS, -1) for grad in grads], 2)
+    assert_close(after["dx"], dqkv.reshape(BATCH * SEQ, -1), dtype)
+
+
+def test_packed_attention_drops_what_flash_attn_drops(bench):
+    build_attention(bench, 2, dropout=0.25)
+    plain, fused = bench.run(fuse=False), bench.run()
+    assert len(bench.fused) == 2
+    for name in ("y", "dx"):
+        np.testing.assert_array_equal(fused[name], plain[name])
+
+
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize("zeroed", ["grad", "other"])
+def test_scaled_adamw(bench, skip, zeroed):
+    count, scalars = 20011, {"rate": 0.01, "power1": 0.875**3, "power2": 0.96875**3, "factor": 0.375}
+    with bench.graph.job("step"):
+        state = {name: bench.variable(name, count) for name in ("param", "grad", "moment1", "other")}
+        moment2 = bench.variable("moment2", count, values=np.linspace(0, 1, count))
+        *shared, factor = (bench.variable(name, 1, values=value) for name, value in scalars.items())
+        step = ops.AdamStep(*shared, bench.data("skip", np.array([skip])), 0.875, 0.96875, 0.01)
+        ops.adamw(state["param"], ops.multiply(state["grad"], factor), state["moment1"], moment2, step, 0.1)
+        ops.zero(state[zeroed])
+    after, before = bench.run(), bench.before
+    assert bench.fused == ["scaled_adamw_"]
+    assert ("pd_op.fill_" in {op.name() for op in bench.graph.ops}) == (zeroed == "other")
+    inputs = before["param"], before["grad"] * 0.375, before["moment1"], before["moment2"]
+    updated = oracles.adamw(*inputs, update=3, rate=0.01, decay=0.1, beta1=0.875, beta2=0.96875, epsilon=0.01)
+    for name, expected in zip(("param", "moment1", "moment2"), updated, strict=True):
+        assert_close(after[name], before[name] if skip else expected)
+    np.testing.assert_array_equal(after["grad"], before["grad"] * (zeroed != "grad"))
+
+
+@pytest.mark.parametrize("obstacle", ["second reader", "input overwritten", "another job"])
+def test_a_product_is_left_alone_when_fusing_would_change_the_program(bench, obstacle):
+    with bench.graph.job("first"):
+        x, total = bench.variable("x", 9, 9), bench.variable("total", 9, 9)
+        product = ops.matmul(x, x)
+        if obstacle == "input overwritten":
+            ops.zero(x)
+    with bench.graph.job("second" if obstacle == "another job" else "first"):
+        _C_ops.add_(total, product)
+        if obstacle == "second reader":
+            bench.keep("copy", product)
+    after, before = bench.run(), bench.before
+    assert bench.fused == []
+    assert_close(after["total"], before["total"] + before["x"] @ before["x"])
+
+
+def test_attention_is_left_alone_when_its_keys_have_another_reader(bench):
+    build_attention(bench, 1, keep_keys=True)
+    after = bench.run()
+    assert bench.fused == []
+    assert_close(after["k"], bench.before["qkv"].reshape(BATCH, SEQ, KV_HEADS, 3, HEAD_SIZE)[..., 1, :])

@@ -1,0 +1,53 @@
+"""The real training step, with and without fusion."""
+
+import numpy as np
+import pytest
+
+from gpt_static.backend import fusion
+from gpt_static.backend.device import Device
+from gpt_static.config.layout import Layout
+from gpt_static.config.model import ModelConfig
+from gpt_static.config.train import DeviceOptions, OptimizerOptions, ParallelOptions
+from gpt_static.data.batches import make_batch
+from gpt_static.model.gpt import gpt
+from gpt_static.model.table import RandomWeights
+from gpt_static.parallel.strategy import make_strategy
+from gpt_static.parallel.topology import Topology
+from gpt_static.program.engine import Engine, StepSettings
+from gpt_static.program.worker import Worker
+from tests.backend.oracles import assert_close
+
+SEQ = 17
+
+
+def train(recompute):
+    """Two steps, with dropout. Returns the program's text, the reports, and the weights and moments."""
+    model, device, layout = (
+        gpt(ModelConfig(67, 36, 2, 3, 100, 20)),
+        Device("cpu"),
+        Layout(micro_batch_size=3, micro_batches=2),
+    )
+    strategy = make_strategy(layout, ParallelOptions(use_recompute=recompute), DeviceOptions(), device)
+    # With a tiny epsilon, Adam would blow up the rounding noise in gradients that are zero.
+    optimizer = OptimizerOptions(grad_clip=0.5, weight_decay=0.1, adam_epsilon=1e-2)
+    engine = Engine(Worker(model, SEQ, strategy, Topology(layout).rings(0), device), optimizer, seed=1)
+    engine.load(RandomWeights(model, 1))
+    batch = make_batch(np.random.default_rng(0).integers(0, 67, (6, SEQ + 1)), 5, 67)
+    reports = [engine.train(batch, StepSettings(step, step, 0.01)) for step in (1, 2)]
+    return engine.describe()["main_program"], reports, [piece.values for piece in engine.state.pieces()]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_fusion_finds_every_pattern_and_keeps_the_meaning(monkeypatch, recompute):
+    text, reports, state = train(recompute)
+    monkeypatch.setattr(fusion, "fuse", lambda program: None)
+    plain_text, plain_reports, plain_state = train(recompute)
+
+    for name in ("flash_attn", "flash_attn_grad", "embedding_grad", "layer_norm_grad", "adamw_"):
+        assert f'"pd_op.{name}"' in plain_text and f'"pd_op.{name}"' not in text
+    # Each of two blocks has four linear layers, and the head has no bias.
+    counts = [text.count(f'"custom_op.{name}"') for name in ("matmul_bias", "add_matmul_", "add_row_sum_")]
+    assert counts[:2] == [16 if recompute else 8, 9] and counts[2] >= 8
+    np.testing.assert_allclose(reports, plain_reports, rtol=1e-6)
+    for found, expected in zip(state, plain_state, strict=True):
+        assert_close(found, expected)
