@@ -27,6 +27,8 @@ SOURCE_FLAGS = {
         "-Wno-maybe-uninitialized",
     ],
     "csrc/kernels/runtime.cc": ["-fopenmp"],
+    # Paddle's list of rings is a static variable in an inline function: if hidden, we would get an empty copy.
+    "csrc/gloo/ops.cc": ["-fvisibility=default", "-fopenmp", "-fno-access-control", "-Icsrc/gloo/stubs"],
 }
 NO_COMPILER = """error: gpt-static needs a C++17 compiler to install, and {compiler!r} was not found.
   Debian or Ubuntu: sudo apt-get install g++ python3-dev
@@ -121,6 +123,6 @@ def is_stale(target: Path, listing: Path) -> bool:
 
 
 setup(
-    ext_modules=[paddle_library("_kernels", "csrc/kernels"), index_module()],
+    ext_modules=[paddle_library("_kernels", "csrc/kernels"), paddle_library("_gloo", "csrc/gloo"), index_module()],
     cmdclass={"build_ext": BuildExtensions},
 )

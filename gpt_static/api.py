@@ -15,7 +15,7 @@ def prepare(**flags: Any) -> None:
 
 def pretrain(**flags: Any) -> None:
     """Train, as `gpt-static train` does. Results are in `output_dir`."""
-    from gpt_static.config.train import TrainConfig
+    from gpt_static.config.train import train_config
     from gpt_static.train.start import train
 
-    train(from_values(TrainConfig, flags))
+    train(train_config(flags))

@@ -4,13 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpt_static.cli.demo import DemoConfig
+from gpt_static.cli.selfcheck import SelfcheckConfig
 from gpt_static.config.options import Option, groups_of, own_options
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.config.profiler import ProfilerOptions
 from gpt_static.config.train import TrainConfig
 
 PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
-COMMANDS: dict[str, type] = {"train": TrainConfig, "prepare": PrepareConfig, "demo": DemoConfig}
+COMMANDS: dict[str, type] = {
+    "train": TrainConfig,
+    "prepare": PrepareConfig,
+    "demo": DemoConfig,
+    "selfcheck": SelfcheckConfig,
+}
 INTRODUCTION = """\
 # Flags
 

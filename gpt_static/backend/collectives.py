@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from paddle import _C_ops
 
 from gpt_static.backend import ops
-from gpt_static.backend.graph import Value, paddle_dtype
+from gpt_static.backend.graph import Operation, Value, dtype_of, paddle_dtype
 
 _SUM = 0
 
@@ -23,6 +24,27 @@ class Ring:
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    @property
+    def is_link(self) -> bool:
+        return self.name in ("previous", "next")
+
+
+class Call(NamedTuple):
+    kind: str
+    ring_id: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def describe(op: Operation) -> Call | None:
+    """What `op` says to other workers, if anything."""
+    kind = op.name().removeprefix("pd_op.").rstrip("_")
+    if not op.has_attr("ring_id") or kind in ("c_identity", "c_softmax_with_cross_entropy_grad"):
+        return None
+    tensor = op.result(0) if kind == "recv_v2" else op.operand_source(0)
+    kind = {"send_v2": "send", "recv_v2": "receive"}.get(kind, kind)
+    return Call(kind, op.attrs()["ring_id"], tuple(tensor.shape), dtype_of(tensor))
 
 
 def all_reduce(x: Value, ring: Ring) -> Value:

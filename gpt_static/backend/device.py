@@ -32,7 +32,8 @@ class Device:
 
     def place(self) -> Any:
         place = core.Place()
-        place.set_place(self.native_place())
+        if self.kind == "cpu" or gpu_count():  # A dry run builds for a GPU that Paddle cannot name.
+            place.set_place(self.native_place())
         return place
 
 

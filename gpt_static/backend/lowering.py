@@ -1,6 +1,6 @@
 """From the graph that both devices share to the job programs that one of them runs."""
 
-from gpt_static.backend import fusion, native
+from gpt_static.backend import fusion, gloo, native
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Program
 from gpt_static.backend.plan import cut
@@ -16,4 +16,5 @@ def lower(graph: Graph, device: Device) -> dict[str, Program]:
     """Rewrites `graph` in place. No rewrite changes what it means."""
     if device.kind == "cpu":
         fusion.fuse(graph.program)
+        gloo.rewrite(graph.program)
     return cut(graph, device.place())

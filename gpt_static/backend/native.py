@@ -19,7 +19,7 @@ def load_kernels() -> None:
     library = _library()
     library.gpt_static_select(instruction_set().encode())
     library.gpt_static_replace_kernels()
-    core.load_op_meta_info_and_register_op(library_path())
+    core.load_op_meta_info_and_register_op(library_path("_kernels"))
 
 
 @functools.cache
@@ -40,18 +40,22 @@ def supported_instruction_sets() -> list[str]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    # In an editable install, the loader finds Paddle's libraries only because they are loaded already.
-    importlib.import_module("paddle")
-    try:
-        library = ctypes.CDLL(library_path())
-    except OSError as error:
-        raise RunError(f"The CPU kernels do not load: {error}. Reinstall gpt-static beside Paddle 3.3.1.") from error
+    library = open_library("_kernels")
     library.gpt_static_supports.restype = ctypes.c_bool
     return library
 
 
-def library_path() -> str:
-    spec = importlib.util.find_spec("gpt_static.backend._kernels")
+def open_library(name: str) -> ctypes.CDLL:
+    # In an editable install, the loader finds Paddle's libraries only because they are loaded already.
+    importlib.import_module("paddle")
+    try:
+        return ctypes.CDLL(library_path(name))
+    except OSError as error:
+        raise RunError(f"The CPU kernels do not load: {error}. Reinstall gpt-static beside Paddle 3.3.1.") from error
+
+
+def library_path(name: str) -> str:
+    spec = importlib.util.find_spec(f"gpt_static.backend.{name}")
     if spec is None or spec.origin is None:
         raise RunError("The CPU kernels are not built. In the checkout, run: pip install -e '.[cpu]'")
     return spec.origin

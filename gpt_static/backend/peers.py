@@ -1,32 +1,117 @@
-"""This worker's place among the others, and what they tell each other outside programs."""
+"""This worker's connection to the others: its rank, its rings, and the sums through which hosts agree."""
 
+import functools
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 from paddle.distributed import fleet
 
-from gpt_static.backend.graph import editing
+from gpt_static.backend import collectives, gloo, lowering, ops
+from gpt_static.backend.collectives import Ring
+from gpt_static.backend.device import Device
+from gpt_static.backend.graph import Graph, Variable, editing
+from gpt_static.backend.memory import Memory
+from gpt_static.backend.plan import Plan
+from gpt_static.errors import InputError, RunError
+
+
+def join(strategy: Any) -> int:
+    """This worker's rank, as the launcher gave it."""
+    # In dygraph mode fleet.init would open groups of its own, which hang on Gloo.
+    with editing(paddle.static.Program()):
+        fleet.init(is_collective=True, strategy=strategy)
+    return int(fleet.worker_index())
 
 
 class Peers:
-    def __init__(self, strategy: Any) -> None:
-        # In dygraph mode fleet.init would open groups of its own, which hang on Gloo.
-        with editing(paddle.static.Program()):
-            fleet.init(is_collective=True, strategy=strategy)
-        self.rank: int = fleet.worker_index()
-        self.size: int = fleet.worker_num()
-        self.store = core.create_or_get_global_tcp_store() if self.size > 1 else None
-        self._round = 0
+    def __init__(self, world: Ring, rings: Sequence[Ring], device: Device, timeout: float) -> None:
+        """Open `rings`, which every worker must list in one global order."""
+        self.rank, self.size = world.rank, world.size
+        self._rings = {ring.id: ring for ring in rings}
+        self._device = device
+        if world.size == 1:
+            return
+        for ring in rings:
+            _open(ring, device, timeout)
+        self._message = Variable("message", (world.size,))
+        self._memory = Memory(device)
+        self._memory.allocate([self._message])
+        graph = Graph()
+        with graph.job("connect"):
+            for link in (ring for ring in rings if ring.is_link):
+                _greet(link)
+        with graph.job("share"):
+            collectives.all_reduce_in_place(graph.variable(self._message), world)
+        programs = lowering.lower(graph, device)
+        if "connect" in programs:
+            Plan({"connect": programs.pop("connect")}, [("connect", 0)], self._memory).run({})
+        self._sharing = Plan(programs, [("share", 0)], self._memory)
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def share(self, number: int) -> list[int]:
+        """Every worker's number, which must be below 2**24. Returns once all have called."""
+        if self.size == 1:
+            return [number]
+        numbers = np.zeros(self.size, np.float32)
+        numbers[self.rank] = number
+        self._memory.write(self._message, numbers)
+        self._sharing.run({})
+        return [int(found) for found in self._memory.read(self._message)]
+
     def barrier(self) -> None:
-        if self.store is not None:
-            self._round += 1
-            key = f"gpt_static/barrier/{self._round}"
-            if self.store.add(key, 1) == self.size:
-                self.store.set(f"{key}/open", "1")
-            self.store.wait(f"{key}/open")
+        self.share(0)
+
+    @contextmanager
+    def naming_failures(self) -> Iterator[None]:
+        """Turn the bare exception of a failed collective into one that says what failed."""
+        try:
+            yield
+        except (RuntimeError, OSError, ValueError) as error:
+            failure = gloo.last_failure() if self._rings and self._device.kind == "cpu" else None
+            if failure is None:
+                raise
+            ring_id, operation, reason = failure
+            ring = self._rings[ring_id]
+            cause = "no answer within --comm_timeout" if "Timed out" in reason else re.sub(r"^\[.*?\] *", "", reason)
+            raise RunError(
+                f"Rank {self.rank}: {operation} on the {ring.name} ring (ranks {list(ring.ranks)}) failed: {cause}. "
+                "Another worker has died or is stuck. The same command goes on from the last checkpoint."
+            ) from error
+
+
+@functools.cache
+def _opened() -> dict[int, Ring]:
+    """Paddle keeps rings for the life of the process, and would silently reuse one of an earlier layout."""
+    return {}
+
+
+def _open(ring: Ring, device: Device, timeout: float) -> None:
+    if _opened().setdefault(ring.id, ring) != ring:
+        raise InputError("These workers have already trained on another layout. Launch new ones for each layout.")
+    if device.kind == "cpu":
+        gloo.open_ring(ring, timeout)
+        return
+    members = hashlib.sha256(f"{ring.id} {ring.ranks}".encode()).hexdigest()
+    core.CommContextManager.set_device_id(device.index)
+    store = core.create_or_get_global_tcp_store()
+    core.CommContextManager.create_nccl_comm_context(store, str(ring.id), ring.rank, ring.size, members)
+
+
+def _greet(link: Ring) -> None:
+    """NCCL connects each direction of a link on first use, which must not happen in the middle of a schedule."""
+    # A ring's ops run on a stream of its own until one of its all-reduces moves it to the compute stream.
+    collectives.all_reduce(ops.constant(0), link)
+    for sender in (0, 1):
+        if link.rank == sender:
+            collectives.send(ops.constant(0), link)
+        else:
+            collectives.receive([1], "float32", link)

@@ -8,6 +8,7 @@ import os
 import platform
 import sys
 import warnings
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TextIO
@@ -44,6 +45,17 @@ def start_paddle(local_workers: int = 1) -> None:
         }
     )
     paddle.base.core.set_num_threads(thread_count())
+
+
+@contextlib.contextmanager
+def untuned_environment() -> Iterator[None]:
+    """For a process that starts Paddle and then workers: settings such as the thread count are each worker's own."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def thread_count() -> int:

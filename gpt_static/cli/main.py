@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from gpt_static.cli import demo, prepare, train
+from gpt_static.cli import demo, prepare, selfcheck, train
 from gpt_static.errors import InputError, RunError
 
-COMMANDS = {"demo": demo, "prepare": prepare, "train": train}
+COMMANDS = {"demo": demo, "prepare": prepare, "train": train, "selfcheck": selfcheck}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from gpt_static.config.options import add_flags, from_values
-from gpt_static.config.train import TrainConfig
+from gpt_static.config.options import add_flags
+from gpt_static.config.train import TrainConfig, train_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,4 +14,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: dict[str, Any]) -> None:
     from gpt_static.train.start import train
 
-    train(from_values(TrainConfig, flags))
+    train(train_config(flags))

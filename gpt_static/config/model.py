@@ -67,6 +67,8 @@ class ModelConfig:
                 raise InputError(f"{name} is {value!r}, but must be at least 0 and below 1.")
             if name in _TOKEN_IDS and value is not None and not whole:
                 raise InputError(f"{name} is {value!r}, but must be a token id.")
+        if self.layer_norm_eps > 1e-3:
+            raise InputError(f"layer_norm_eps is {self.layer_norm_eps}, but Paddle takes at most 0.001.")
         if self.hidden_size % self.num_attention_heads:
             raise InputError(
                 f"hidden_size {self.hidden_size} must be a multiple of num_attention_heads {self.num_attention_heads}."

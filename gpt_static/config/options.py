@@ -146,6 +146,17 @@ def from_values(cls: type[T], values: Mapping[str, Any]) -> T:
     return cls(**given(cls), **{name: group(**given(group)) for name, group in groups_of(cls).items()})
 
 
+def to_arguments(config: Any) -> list[str]:
+    """The command line that gives `config`."""
+    arguments = []
+    for name, value in to_values(config).items():
+        if isinstance(value, tuple):
+            arguments += [f"--{name}", *map(str, value)] if value else []
+        elif value is not None:
+            arguments.append(f"--{name}={value}")
+    return arguments
+
+
 def to_values(config: Any) -> dict[str, Any]:
     """The inverse of `from_values`."""
     values = {flag.name: getattr(config, flag.name) for flag in own_options(type(config))}

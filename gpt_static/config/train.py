@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from gpt_static.config.options import option
+from gpt_static.config.options import from_values, option
 from gpt_static.errors import InputError
 
 
@@ -129,6 +130,12 @@ class ParallelOptions:
     mp_degree: int = option(1, at_least=1, help="Tensor-parallel workers, which split each layer.")
     pp_degree: int = option(1, at_least=1, help="Pipeline stages, which split the list of layers.")
     use_recompute: bool = option(False, help="Keep only each block's input, and run the block again in backward.")
+    comm_timeout: float = option(
+        1800.0, at_least=1, below=1e9, help="Seconds for which a worker waits for another in a step."
+    )
+    dry_run: bool = option(
+        False, help="Build every worker's programs and check their collectives. Needs no data, weights or devices."
+    )
 
     def __post_init__(self) -> None:
         if self.use_sharding is False and self.sharding_degree > 1:
@@ -167,3 +174,8 @@ class TrainConfig:
     loop: LoopOptions = field(default_factory=LoopOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     hardware: DeviceOptions = field(default_factory=DeviceOptions)
+
+
+def train_config(flags: Mapping[str, Any]) -> TrainConfig:
+    config = from_values(TrainConfig, {"input_dir": "", "output_dir": "", **flags} if "dry_run" in flags else flags)
+    return config if config.parallel.dry_run else from_values(TrainConfig, flags)

@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from gpt_static.backend.device import open_device
-from gpt_static.backend.peers import Peers
+from gpt_static.backend.peers import Peers, join
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.model.table import RandomWeights
@@ -30,8 +30,10 @@ class Run:
         output_dir = config.files.output_dir
         device = open_device(config.hardware.device)
         strategy = make_strategy(job.layout, config.parallel, config.hardware, device)
-        peers = Peers(strategy.fleet)
-        worker = Worker(job.model, job.seq_len, strategy, Topology(strategy.layout).rings(peers.rank), device)
+        rings = Topology(strategy.layout).rings(join(strategy.fleet))
+        peers = Peers(rings.world, rings.shared(), device, config.parallel.comm_timeout)
+        resources.enter_context(peers.naming_failures())
+        worker = Worker(job.model, job.seq_len, strategy, rings, device)
         self._engine = Engine(worker, config.optimizer, config.loop.seed)
         self._console = Console(silent=not peers.is_first, logging_freq=config.loop.logging_freq, workers=peers.size)
         for line in describe_run(job, strategy, device):

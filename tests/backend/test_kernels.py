@@ -247,7 +247,7 @@ def test_nan_and_inf_propagate(poison, column):
 
 
 def test_results_do_not_depend_on_the_number_of_threads():
-    openmp = ctypes.CDLL(native.library_path())
+    openmp = ctypes.CDLL(native.library_path("_kernels"))
     x, before, runs = random_tensor((300, 192)), openmp.omp_get_max_threads(), []
     try:
         for threads in (1, 2, 3, 4):

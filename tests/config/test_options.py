@@ -27,10 +27,25 @@ def test_booleans(words, value):
 
 def test_defaults_are_paddlenlps():
     expected = {
-        "split": "949,50,1", "micro_batch_size": 8, "max_lr": 1e-4, "min_lr": 1e-5, "warmup_rate": 0.01,
-        "weight_decay": 0, "grad_clip": 0, "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8,
-        "max_steps": 500000, "save_steps": 500, "logging_freq": 1, "eval_freq": 500, "eval_iters": 10,
-        "seed": 1234, "scale_loss": 32768, "amp_level": "O1", "lr_decay_style": "cosine",
+        "split": "949,50,1",
+        "micro_batch_size": 8,
+        "max_lr": 1e-4,
+        "min_lr": 1e-5,
+        "warmup_rate": 0.01,
+        "weight_decay": 0,
+        "grad_clip": 0,
+        "adam_beta1": 0.9,
+        "adam_beta2": 0.999,
+        "adam_epsilon": 1e-8,
+        "max_steps": 500000,
+        "save_steps": 500,
+        "logging_freq": 1,
+        "eval_freq": 500,
+        "eval_iters": 10,
+        "seed": 1234,
+        "scale_loss": 32768,
+        "amp_level": "O1",
+        "lr_decay_style": "cosine",
     }
     assert to_values(from_values(TrainConfig, REQUIRED)).items() >= expected.items()
 

@@ -23,7 +23,7 @@ from gpt_static.program.engine import Engine, StepSettings
 from gpt_static.program.holders import Holders
 from gpt_static.program.weights import Weights
 from gpt_static.program.worker import Worker
-from tests.support.reference import ReferenceAdamW, ReferenceGPT
+from gpt_static.selfcheck.reference import ReferenceAdamW, ReferenceGPT
 
 CONFIG = ModelConfig(67, 36, 2, 3, 100, 20, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
 SEQ, EOS, TOLERANCE = 17, 5, 1e-5

@@ -1,6 +1,7 @@
 """Tiny models, corpora and runs."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import gpt_static
+from gpt_static.backend.launcher import free_port
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.checkpoint.native import NativeCheckpoint
 
@@ -102,6 +104,21 @@ class Workspace:
     def train(self, name="run", **changes):
         """In this process."""
         gpt_static.pretrain(**self.flags(name, **changes))
+        return Result(self.folder / name)
+
+    def fleetrun(self, name, workers, script=ROOT / "run_pretrain_static.py", environment=None, **changes):
+        """As real processes under Paddle's launcher, on loopback."""
+        logs = self.folder / f"{name}.log"
+        launcher = [sys.executable, "-m", "paddle.distributed.launch", "--master", f"127.0.0.1:{free_port()}"]
+        launcher += ["--host", "127.0.0.1", "--nproc_per_node", str(workers), "--log_dir", str(logs)]
+        flags = self.flags(name, **{"comm_timeout": 120} | changes)
+        done = subprocess.run(
+            ["timeout", "300", *launcher, str(script), *as_arguments(flags)],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (environment or {}),
+            capture_output=True,
+            check=False,
+        )
+        assert done.returncode == 0, "\n".join(path.read_text()[-2000:] for path in sorted(logs.glob("workerlog.*")))
         return Result(self.folder / name)
 
     def command(self, name="run", **changes):

@@ -4,6 +4,7 @@
 #include "stock_arithmetic.h"
 #include "stock_attention.h"
 #include "stock_layers.h"
+#include "stock_split_embedding.h"
 
 namespace gpt_static::stock {
 namespace {
@@ -22,6 +23,8 @@ void install_all() {
   Replacement<dropout_grad>::install("dropout_grad");
   Replacement<embedding>::install("embedding");
   Replacement<embedding_grad>::install("embedding_grad");
+  Replacement<c_embedding>::install("c_embedding");
+  Replacement<c_embedding_grad>::install("c_embedding_grad");
   Replacement<cross_entropy>::install("cross_entropy_with_softmax", {DataType::FLOAT32});
   Replacement<cross_entropy_grad>::install("cross_entropy_with_softmax_grad", {DataType::FLOAT32});
   Replacement<flash_attn>::install("flash_attn");

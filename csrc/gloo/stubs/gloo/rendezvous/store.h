@@ -1,0 +1,6 @@
+// See context.h.
+#pragma once
+
+namespace gloo::rendezvous {
+class Store;
+}

@@ -1,0 +1,6 @@
+// See ../../rendezvous/context.h.
+#pragma once
+
+namespace gloo::transport {
+class Device;
+}

@@ -1,0 +1,48 @@
+"""Train a tiny model on each layout that this machine allows, and compare it with a float64 reference."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gpt_static.config.options import add_flags, from_values, option
+from gpt_static.errors import RunError
+
+
+@dataclass(frozen=True)
+class SelfcheckConfig:
+    """Self-check."""
+
+    device: Literal["cpu", "gpu"] | None = option(None, help="By default, a GPU if there is one.")
+    workers: int | None = option(
+        None, at_least=1, help="The most workers in a layout. By default, the GPUs, or the cores but at least 2."
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, SelfcheckConfig)
+
+
+def run(flags: dict[str, Any]) -> None:
+    from gpt_static.backend.process import start_paddle, untuned_environment, usable_cores
+    from gpt_static.selfcheck.check import check_layouts
+
+    config = from_values(SelfcheckConfig, flags)
+    with untuned_environment():
+        start_paddle()
+        from gpt_static.backend.device import gpu_count, open_device
+
+        device = open_device(config.device).kind
+    workers = config.workers or (gpu_count() if device == "gpu" else max(2, usable_cores()))
+    print(f"Checking layouts of up to {workers} worker(s) on the {device}. Errors are relative, over five updates.")
+    outcomes = []
+    for outcome in check_layouts(device, workers):
+        outcomes.append(outcome)
+        layout = " ".join(f"--{name}" if v is True else f"--{name} {v}" for name, v in outcome.flags.items())
+        errors = f"loss {outcome.loss_error:.0e}  grad_norm {outcome.norm_error:.0e}"
+        print(f"{'ok  ' if outcome.passed else 'FAIL'}  {errors}  {layout or 'one worker'}", flush=True)
+        if outcome.failure:
+            print(outcome.failure)
+    failed = sum(not outcome.passed for outcome in outcomes)
+    if failed:
+        raise RunError(f"{failed} of {len(outcomes)} checks failed.")
+    print(f"All {len(outcomes)} checks passed.")

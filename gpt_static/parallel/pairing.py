@@ -1,0 +1,63 @@
+"""Play all workers' collectives against each other, to show that they pair up and cannot deadlock."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from gpt_static.errors import RunError
+
+
+class Collective(NamedTuple):
+    kind: str
+    ring: str
+    """The ring's name. Which workers that means depends on who calls."""
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.dtype}{list(self.shape)} on its {self.ring} ring"
+
+
+class Members(Protocol):
+    @property
+    def id(self) -> int: ...
+
+    @property
+    def ranks(self) -> tuple[int, ...]: ...
+
+
+def play(scripts: Sequence[Sequence[Collective]], rings: Sequence[Mapping[str, Members]]) -> int:
+    """Each call blocks until all its ring's members have made theirs, sends too. Returns the number that were met."""
+    positions = [0] * len(scripts)
+    waiting: dict[int, list[int]] = {}
+    movable, met = list(range(len(scripts))), 0
+    while movable:
+        rank = movable.pop()
+        if positions[rank] == len(scripts[rank]):
+            continue
+        ring = rings[rank][scripts[rank][positions[rank]].ring]
+        arrived = waiting.setdefault(ring.id, [])
+        arrived.append(rank)
+        if len(arrived) == len(ring.ranks):
+            _check_match({member: scripts[member][positions[member]] for member in arrived})
+            for member in waiting.pop(ring.id):
+                positions[member] += 1
+                movable.append(member)
+            met += 1
+    if waiting:
+        stuck = sorted(rank for ranks in waiting.values() for rank in ranks)
+        raise RunError(f"The schedule deadlocks: {_describe({r: scripts[r][positions[r]] for r in stuck})}.")
+    return met
+
+
+def _check_match(calls: Mapping[int, Collective]) -> None:
+    distinct = set(calls.values())
+    kinds = {call.kind for call in distinct}
+    if kinds == {"send", "receive"} and len({(call.shape, call.dtype) for call in distinct}) == 1:
+        return
+    if len(distinct) > 1 or kinds & {"send", "receive"}:
+        raise RunError(f"Collectives do not pair up: {_describe(calls)}.")
+
+
+def _describe(calls: Mapping[int, Collective]) -> str:
+    first_of_each = {call: rank for rank, call in sorted(calls.items(), reverse=True)}
+    return "; ".join(f"rank {rank} waits in {call}" for call, rank in list(first_of_each.items())[:4])

@@ -1,0 +1,1 @@
+"""Proof, on a user's own devices, that each layout gives the right answer."""

@@ -1,0 +1,61 @@
+"""--dry_run: build every worker's programs and check them against each other, with no weights and no sockets."""
+
+from collections.abc import Iterator
+
+from gpt_static.backend import collectives, lowering
+from gpt_static.backend.device import Device, gpu_count, open_device
+from gpt_static.checkpoint.origin import open_model
+from gpt_static.config.layout import choose_layout
+from gpt_static.config.train import TrainConfig
+from gpt_static.model.gpt import gpt
+from gpt_static.parallel.pairing import Collective, play
+from gpt_static.parallel.strategy import make_strategy
+from gpt_static.parallel.topology import Topology
+from gpt_static.program.state import publishing_step
+from gpt_static.program.step import Step, evaluation_step, training_step
+from gpt_static.program.worker import Worker
+from gpt_static.train.job import model_config, sequence_length
+from gpt_static.train.summary import describe_model
+
+
+def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
+    """Yields the lines of its report."""
+    origin = open_model(config.model.model_name_or_path)
+    model, seq_len = gpt(model_config(config, origin.config)), sequence_length(config, origin.config)
+    layout = choose_layout(model.config, config.parallel, config.batch, workers)
+    imagined = config.hardware.device == "gpu" and not gpu_count()
+    device = Device("gpu") if imagined else open_device(config.hardware.device)
+    strategy = make_strategy(layout, config.parallel, config.hardware, device)
+    yield describe_model(model, origin.description)
+    yield f"Strategy: {strategy}"
+    yield f"Target: {device.kind}" + (f", taken to have compute capability {device.capability}" if imagined else "")
+
+    lowering.load_libraries(Device("cpu") if imagined else device)
+    topology = Topology(layout)
+    rings = [topology.rings(rank) for rank in range(layout.workers)]
+    scripts: dict[tuple[int, int], list[Collective]] = {}
+    for own in rings:
+        # Replicas differ only in their rings' ids and in the data that they are given.
+        if (own.stage, own.model.rank) not in scripts:
+            worker = Worker(model, seq_len, strategy, own, device)
+            steps = publishing_step(worker), training_step(worker, config.optimizer), evaluation_step(worker)
+            scripts[own.stage, own.model.rank] = [call for step in steps for call in _build(step, worker)]
+    met = play(
+        [scripts[own.stage, own.model.rank] for own in rings],
+        [{ring.name: ring for ring in own.shared()} for own in rings],
+    )
+    yield f"Built {len(scripts)} distinct program(s) for {layout.workers} worker(s). No data was read, nothing written."
+    yield f"Dry run passed: {met:,} collectives pair up, and the schedule cannot deadlock with blocking sends."
+
+
+def _build(step: Step, worker: Worker) -> list[Collective]:
+    """Lower the step for its device, and return its collectives in the order in which they would run."""
+    names = {ring.id: ring.name for ring in worker.rings.shared()}
+    calls: dict[str, list[Collective]] = {job: [] for job in step.graph.jobs}
+    for op in step.graph.ops:
+        if call := collectives.describe(op):
+            calls[step.graph.jobs[op.chunk_id]].append(
+                Collective(call.kind, names[call.ring_id], call.shape, call.dtype)
+            )
+    lowering.lower(step.graph, worker.device)
+    return [call for task in step.order for call in calls[task.job]]

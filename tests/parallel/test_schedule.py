@@ -1,0 +1,70 @@
+from itertools import accumulate
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpt_static import RunError
+from gpt_static.parallel.pairing import Collective, play
+from gpt_static.parallel.schedule import Task, evaluation_schedule, layers_of_stages, training_schedule
+
+STAGES, MICRO_BATCHES = st.integers(1, 9), st.integers(1, 20)
+
+
+def play_transfers(orders):
+    """The micro-batch stands in for the shape, so that a transfer of the wrong one does not pair up."""
+    scripts, rings = [], []
+    for stage, order in enumerate(orders):
+        transfers = [(*task.job.split("_"), task.micro_batch) for task in order if "_" in task.job]
+        scripts.append(
+            [
+                Collective(kind, "next" if (kind == "send") == (way == "forward") else "previous", (index,), way)
+                for kind, way, index in transfers
+            ]
+        )
+        links = {"previous": stage - 1, "next": stage}
+        rings.append({name: SimpleNamespace(id=low, ranks=(low, low + 1)) for name, low in links.items()})
+    return play(scripts, rings)
+
+
+@given(STAGES, MICRO_BATCHES)
+def test_blocking_sends_never_deadlock(stages, count):
+    assert play_transfers(training_schedule(stages, count)) == 2 * count * (stages - 1)
+    assert play_transfers(evaluation_schedule(stages, count)) == count * (stages - 1)
+
+
+@given(STAGES, MICRO_BATCHES)
+def test_each_micro_batch_takes_its_jobs_in_order_and_few_are_held(stages, count):
+    for stage, order in enumerate(training_schedule(stages, count)):
+        jobs = ["receive_forward"] * (stage > 0) + ["forward"]
+        jobs += ["send_forward", "receive_backward"] * (stage < stages - 1)
+        jobs += ["backward"] + ["send_backward"] * (stage > 0)
+        assert order[-1].job == "update"
+        for index in range(count):
+            assert [task.job for task in order[:-1] if task.micro_batch == index] == jobs
+        held = accumulate({"forward": 1, "backward": -1}.get(task.job, 0) for task in order)
+        assert max(held) == min(stages - stage, count)
+
+
+def test_a_swapped_send_is_caught():
+    orders = training_schedule(2, 4)
+    place = orders[1].index(Task("send_backward", 0))
+    assert orders[1][place - 1] == Task("receive_forward", 1)
+    orders[1][place - 1 : place + 1] = orders[1][place], orders[1][place - 1]
+    with pytest.raises(RunError, match="do not pair up"):
+        play_transfers(orders)
+
+
+def test_waiting_in_a_circle_is_caught():
+    rings = {name: SimpleNamespace(id=index, ranks=(0, 1)) for index, name in enumerate("ab")}
+    a, b = (Collective("all_reduce", name, (1,), "float32") for name in "ab")
+    with pytest.raises(RunError, match="deadlocks"):
+        play([[a, b], [b, a]], [rings, rings])
+
+
+@given(STAGES, st.integers(0, 30))
+def test_layers_are_dealt_out_evenly(stages, extra):
+    shares = layers_of_stages(stages + extra, stages)
+    assert [layer for share in shares for layer in share] == list(range(stages + extra))
+    assert max(map(len, shares)) - 1 <= len(shares[-1]) == min(map(len, shares))

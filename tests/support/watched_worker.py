@@ -1,0 +1,29 @@
+"""A worker that also saves every copy that it holds, and whose gradient overflows on request."""
+
+import os
+import sys
+
+import numpy as np
+
+from gpt_static.backend.process import start_paddle
+from gpt_static.cli.main import main
+
+start_paddle(int(os.environ["PADDLE_LOCAL_SIZE"]))
+
+from gpt_static.program.engine import Engine  # noqa: E402
+
+train = Engine.train
+
+
+def watched(engine, batch, settings):
+    rank = engine.worker.rings.world.rank
+    if os.environ.get("OVERFLOW") == f"rank {rank} step {settings.step}":
+        engine.state.memory.write(engine.worker.buckets[-1].gradient, np.array([np.inf], np.float32))
+    report = train(engine, batch, settings)
+    pieces = {f"{piece.name} {piece.box}": piece.values for piece in engine.state.pieces(copies=True)}
+    np.savez(f"{os.environ['COPIES']}/{rank}-{settings.step}.npz", **pieces)
+    return report
+
+
+Engine.train = watched
+main(["train", *sys.argv[1:]])

@@ -1,0 +1,144 @@
+"""Any layout gives the loss curve of one process. Each runs as real processes under fleetrun."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.support.runs import ROOT, Result, Workspace, run_command
+
+pytestmark = pytest.mark.slow
+
+WATCHED = ROOT / "tests" / "support" / "watched_worker.py"
+# The key bias has no true gradient, and Adam would turn its rounding noise into full steps at a tiny epsilon.
+NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "adam_epsilon": 1e-5, "max_steps": 6}
+DEGREES = {"dp": "dp_degree", "sh": "sharding_degree", "pp": "pp_degree", "mp": "mp_degree"}
+OTHERS = {"stage": "sharding_stage", "micro": "micro_batch_size", "recompute": "use_recompute"}
+
+LAYOUTS = [
+    *("dp2", "sh2 stage1", "sh2 stage2", "sh2 stage3", "pp2", "mp2"),
+    *("dp3", "sh3 stage3", "pp3 micro6", "mp3"),  # Three stages have two micro-batches and 2 + 2 + 1 layers.
+    *("dp2 sh2 stage2 micro1", "dp2 pp2", "dp2 mp2", "sh2 pp2 stage3", "sh2 mp2 stage1", "pp2 mp2"),
+    *("dp2 pp2 mp2 recompute1", "sh2 pp2 mp2 stage3 recompute1"),
+]
+
+
+def flags_of(layout):
+    names = DEGREES | OTHERS
+    return {names[word[:-1]]: int(word[-1]) for word in layout.split()}
+
+
+def launch(workspace, name, layout, **changes):
+    flags = flags_of(layout)
+    workers = math.prod(flags.get(degree, 1) for degree in DEGREES.values())
+    return workspace.fleetrun(name, workers, **flags | changes)
+
+
+def assert_same_run(run, expected, last=6):
+    for split in ("train", "valid"):
+        assert run.column("loss", split) == pytest.approx(expected.column("loss", split), rel=1e-5)
+        assert run.column("tokens", split) == expected.column("tokens", split)
+    assert run.column("loss", "test")[-1] == pytest.approx(expected.column("loss", "test")[-1], rel=1e-5)
+    assert run.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
+    assert run.column("consumed_samples") == expected.column("consumed_samples")
+    found, wanted = run.tensors(last), expected.tensors(last)
+    assert found.keys() == wanted.keys()
+    for name, values in wanted.items():
+        assert found[name].shape == values.shape
+        assert np.linalg.norm(found[name] - values) <= 1e-4 * np.linalg.norm(values), name
+
+
+def copies_of(folder, step):
+    """For each stretch of each tensor, what every worker that holds it has."""
+    copies = {}
+    for path in folder.glob(f"*-{step}.npz"):
+        for key, values in np.load(path).items():
+            copies.setdefault(key, []).append(values)
+    return copies
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("layouts"))
+
+
+@pytest.fixture(scope="module")
+def single(shared):
+    run = shared.train("single", **NO_DROPOUT)
+    assert min(run.column("grad_norm")) > 0.5, "every update should be clipped"
+    return run
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_same_answer(shared, single, layout):
+    assert_same_run(launch(shared, layout, layout, **NO_DROPOUT), single)
+
+
+@pytest.mark.parametrize("size", [1, 3, 12])
+def test_the_micro_batch_size_changes_nothing(shared, single, size):
+    assert_same_run(shared.train(f"micro{size}", micro_batch_size=size, **NO_DROPOUT), single)
+
+
+def test_a_run_changes_layout_at_each_checkpoint(shared, single):
+    launch(shared, "moving", "mp2 pp2", **NO_DROPOUT | {"max_steps": 2})
+    launch(shared, "moving", "sh3 stage3", **NO_DROPOUT | {"max_steps": 4})
+    assert_same_run(shared.train("moving", **NO_DROPOUT), single)
+
+
+def test_the_train_command_starts_its_own_workers(shared, single):
+    done = shared.command("own", pp_degree=2, **NO_DROPOUT)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("global step 6,") == 1
+    assert_same_run(Result(shared.folder / "own"), single)
+
+
+def test_with_dropout_replicas_stay_identical_and_recompute_and_resume_are_exact(workspace):
+    straight = launch(
+        workspace, "straight", "mp2 pp2", script=WATCHED, environment={"COPIES": str(workspace.folder)}, max_steps=6
+    )
+    copies = copies_of(workspace.folder, 6)
+    assert {len(held) for held in copies.values()} == {1, 2}
+    for key, held in copies.items():
+        np.testing.assert_array_equal(held[0], held[-1], err_msg=key)
+    launch(workspace, "stopped", "mp2 pp2 recompute1", max_steps=3)
+    resumed = launch(workspace, "stopped", "mp2 pp2", max_steps=6)
+    assert resumed.column("loss") == straight.column("loss")
+    np.testing.assert_equal(resumed.tensors(6), straight.tensors(6))
+
+
+def test_data_parallel_ranks_draw_different_masks(workspace):
+    """Every sample is the same here, so only their masks can tell two replicas from one."""
+    ids = np.load(workspace.data / "corpus_ids.npy")
+    np.save(workspace.data / "corpus_ids.npy", np.full_like(ids, 7))
+    two = launch(workspace, "two", "dp2", global_batch_size=4).column("loss")
+    assert two != pytest.approx(workspace.train("one", global_batch_size=2).column("loss"), rel=1e-3)
+    assert two == pytest.approx(workspace.train("accumulated", global_batch_size=4).column("loss"), rel=1e-5)
+
+
+def test_an_overflow_on_one_rank_is_skipped_on_all_and_the_scale_survives_a_resume(workspace):
+    amp = {"use_amp": True, "amp_dtype": "float16", "amp_level": "O2", "scale_loss": 1024}
+    environment = {"COPIES": str(workspace.folder), "OVERFLOW": "rank 3 step 2"}
+    launch(workspace, "run", "pp2 mp2", script=WATCHED, environment=environment, max_steps=3, **amp)
+    np.testing.assert_equal(copies_of(workspace.folder, 2), copies_of(workspace.folder, 1))
+    before, after = copies_of(workspace.folder, 2), copies_of(workspace.folder, 3)
+    assert all(not np.array_equal(before[key], after[key]) for key in before)
+    run = workspace.train(max_steps=4, **amp)
+    assert run.column("skipped") == [None, True, None, None]
+    assert run.column("loss_scale") == [1024, 1024, 512, 512]
+
+
+@pytest.mark.parametrize(
+    ("layout", "level", "dtype"),
+    [("sh2 mp2 stage3", "O1", "bfloat16"), ("sh2 pp2 stage2", "O2", "float16"), ("pp2 mp2", "O2", "bfloat16")],
+)
+def test_amp_composes_with_the_layouts(shared, single, layout, level, dtype):
+    amp = {"use_amp": True, "amp_level": level, "amp_dtype": dtype, "scale_loss": 1024}
+    run = launch(shared, f"amp {layout}", layout, **NO_DROPOUT, **amp)
+    assert run.column("loss") == pytest.approx(single.column("loss"), rel=2e-3)
+    assert run.column("grad_norm") == pytest.approx(single.column("grad_norm"), rel=2e-2)
+
+
+def test_selfcheck_passes_here():
+    done = run_command("selfcheck", "--workers", 1)
+    assert done.returncode == 0, done.stdout
+    assert "All 4 checks passed" in done.stdout

@@ -1,0 +1,52 @@
+"""Peak memory per worker, above that of the same layout on a model of next to no size."""
+
+import argparse
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from harness import Shape, Trainer, our_command, write_inputs
+
+ACTIVATION_HEAVY = Shape(12, 128, 4, 512, 8, 256)
+WEIGHT_HEAVY = Shape(12, 768, 12, 16, 1, 1024)
+CASES: Mapping[str, tuple[Shape, list[dict[str, int]]]] = {
+    "recompute": (ACTIVATION_HEAVY, [{}, {"use_recompute": 1}]),
+    "sharding": (WEIGHT_HEAVY, [{}, *({"sharding_degree": 4, "sharding_stage": stage} for stage in (1, 2, 3))]),
+    "pipeline": (ACTIVATION_HEAVY, [{"pp_degree": 2, "global_batch_size": 8 * count} for count in (4, 16)]),
+}
+# Workers normally keep freed memory for the next step, which would hide what is saved.
+RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+
+
+def peak_megabytes(shape: Shape, flags: Mapping[str, int]) -> float:
+    """Of the largest worker, after two steps."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_inputs(shape, folder)
+        with closing(Trainer(our_command(shape, folder, folder / "run", **flags), RETURN_FREED_MEMORY)) as trainer:
+            return trainer.peak_bytes() / 1e6
+
+
+def above_bare(shape: Shape, flags: Mapping[str, int]) -> float:
+    degrees = {name: value for name, value in flags.items() if name.endswith("_degree")}
+    bare = replace(shape, layers=4, hidden=shape.heads, seq_len=2, batch=1, vocabulary=8)
+    return peak_megabytes(shape, flags) - peak_megabytes(bare, degrees)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    print("| Shape | Flags | MB above the bare process | Share of the first |\n|---|---|---|---|")
+    for name in parser.parse_args().cases:
+        shape, variants = CASES[name]
+        peaks: list[float] = []
+        for flags in variants:
+            peaks.append(above_bare(shape, flags))
+            words = " ".join(f"--{flag} {value}" for flag, value in flags.items())
+            print(f"| {shape} | {words} | {peaks[-1]:.0f} | {peaks[-1] / peaks[0]:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
