@@ -32,7 +32,7 @@ class DemoConfig:
     """Demo."""
 
     output_dir: Path = option(Path("output/demo"), help="Where the text, token files and run go.")  # noqa: RUF009
-    max_steps: int = option(1000, at_least=1, help="The step at which training ends. Raise it to go on.")
+    max_steps: int = option(800, at_least=1, help="The step at which training ends. Raise it to go on.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

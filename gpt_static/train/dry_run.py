@@ -7,7 +7,7 @@ from gpt_static.backend.device import Device, gpu_count, open_device
 from gpt_static.checkpoint.origin import open_model
 from gpt_static.config.layout import choose_layout
 from gpt_static.config.train import TrainConfig
-from gpt_static.model.gpt import gpt
+from gpt_static.model.families import build_model
 from gpt_static.parallel.pairing import Collective, play
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
@@ -21,7 +21,7 @@ from gpt_static.train.summary import describe_model
 def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
     """Yields the lines of its report."""
     origin = open_model(config.model.model_name_or_path)
-    model, seq_len = gpt(model_config(config, origin.config)), sequence_length(config, origin.config)
+    model, seq_len = build_model(model_config(config, origin.config)), sequence_length(config, origin.config)
     layout = choose_layout(model.config, config.parallel, config.batch, workers)
     imagined = config.hardware.device == "gpu" and not gpu_count()
     device = Device("gpu") if imagined else open_device(config.hardware.device)

@@ -14,7 +14,7 @@ from gpt_static.data.splits import Splits
 from gpt_static.data.tokenizer import load_tokenizer
 from gpt_static.data.tokenizer_spec import TokenizerSpec
 from gpt_static.errors import InputError
-from gpt_static.model.gpt import gpt
+from gpt_static.model.families import build_model
 from gpt_static.model.table import Model
 
 _DEFAULT_SEQ_LEN = 1024
@@ -44,7 +44,7 @@ def open_job(config: TrainConfig, workers: int | None) -> Job:
     corpus = open_corpus(config.files.input_dir)
     corpus.check_ids(origin.config.vocab_size)
     sizes = model_config(config, origin.config)
-    model = gpt(sizes if corpus.eos_id is None else replace(sizes, eos_token_id=corpus.eos_id))
+    model = build_model(sizes if corpus.eos_id is None else replace(sizes, eos_token_id=corpus.eos_id))
     if origin.weights is not None:
         check_shapes(origin.weights.shapes, model.shapes, config.model.model_name_or_path)
     weights = parse_split(config.files.split)

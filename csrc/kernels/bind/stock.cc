@@ -9,7 +9,19 @@
 namespace gpt_static::stock {
 namespace {
 
+// Paddle refuses to add an op to a program unless a kernel of its type exists. These entries never run: on a CPU, every
+// collective is rewritten to a Gloo op first.
+void declare_16_bit_collectives() {
+  const auto key = [](DataType type) { return phi::KernelKey(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, type); };
+  for (const char* name : {"all_reduce", "all_gather", "reduce_scatter", "send_v2", "recv_v2", "c_identity"}) {
+    phi::KernelKeyMap& registered = phi::KernelFactory::Instance().kernels()[name];
+    const phi::Kernel wide = registered[key(DataType::FLOAT32)];
+    for (const DataType type : {DataType::BFLOAT16, DataType::FLOAT16}) registered.emplace(key(type), wide);
+  }
+}
+
 void install_all() {
+  declare_16_bit_collectives();
   Replacement<matmul>::install("matmul");
   Replacement<add>::install("add");
   Replacement<sum>::install("sum");

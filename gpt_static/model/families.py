@@ -1,0 +1,11 @@
+"""From a config to its family's model."""
+
+from gpt_static.config.model import ModelConfig
+from gpt_static.model.gpt import gpt
+from gpt_static.model.table import Model
+
+_FAMILIES = {"gpt": gpt, "gpt-cn": gpt}
+
+
+def build_model(config: ModelConfig) -> Model:
+    return _FAMILIES[config.model_type](config)
