@@ -6,6 +6,7 @@ float16, and half of them are stubs.
 
 import ctypes
 import functools
+import os
 
 import paddle
 from paddle.base import core
@@ -25,6 +26,8 @@ def _library() -> ctypes.CDLL:
 
 
 def open_ring(ring: Ring, timeout: float) -> None:
+    if os.environ.get("PADDLE_MASTER", "").startswith("127."):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # Gloo would listen on whatever the host's name resolves to.
     store = core.create_or_get_global_tcp_store()
     core.CommContextManager.create_gloo_comm_context(store, str(ring.id), ring.rank, ring.size)
     _library().gpt_static_set_timeout(ring.id, ctypes.c_double(timeout))

@@ -44,6 +44,7 @@ class Graph:
         self.program: Program = paddle.static.Program()
         self.jobs: list[str] = []
         self._declared: dict[str, Value] = {}
+        self._variables = 0
 
     @property
     def ops(self) -> list[Operation]:
@@ -63,9 +64,11 @@ class Graph:
     def recording(self) -> Iterator[list[Operation]]:
         """Yield a list that, after the block, holds the ops made inside it."""
         made: list[Operation] = []
-        before = {op.id() for op in self.ops}
+        block = self.program.global_block()
+        before = block.num_ops() - self._variables
         yield made
-        made.extend(op for op in self.ops if op.id() not in before)
+        # Variables are declared at the front of the program, and all other ops go to its end.
+        made.extend(block.ops[self._variables + before :])
 
     def data(self, name: str, shape: Sequence[int], dtype: str, *, on_host: bool = False) -> Value:
         """A holder that is fed on each run. With `on_host`, it is not copied to the device."""
@@ -78,6 +81,7 @@ class Graph:
 
     def variable(self, variable: Variable) -> Value:
         if variable.name not in self._declared:
+            self._variables += 1
             self._declared[variable.name] = pir_core.create_parameter(
                 variable.dtype,
                 list(variable.shape),

@@ -27,7 +27,7 @@ def worker_environments(workers: int) -> list[dict[str, str]]:
         controller = CollectiveController(Context())
         controller.build_job()
         controller.build_pod()
-    return [{**container.env, "GLOO_SOCKET_IFNAME": "lo"} for container in controller.pod.containers]
+    return [container.env for container in controller.pod.containers]
 
 
 def free_port() -> int:

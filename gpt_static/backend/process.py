@@ -23,6 +23,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def start_paddle(local_workers: int = 1) -> None:
     """Tune this process for its share of the machine, then import Paddle quietly."""
     _require_paddle()
+    if _launcher_chose_threads():
+        del os.environ["OMP_NUM_THREADS"]
     # Paddle would use one thread.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // local_workers)))
     os.environ.setdefault("GLOG_minloglevel", "2")
@@ -85,6 +87,18 @@ def usable_cores() -> int:
         return max(1, min(cores, int(quota) // int(period)))
     except (OSError, ValueError):
         return cores
+
+
+def _launcher_chose_threads() -> bool:
+    """Importing Paddle sets OMP_NUM_THREADS=1, so fleetrun hands it to its workers as if the user had."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or "PADDLE_TRAINERS_NUM" not in os.environ:
+        return False
+    try:
+        command, variables = (Path(f"/proc/{os.getppid()}/{name}").read_bytes() for name in ("cmdline", "environ"))
+    except OSError:
+        return False
+    is_launcher = b"fleetrun" in command or b"paddle.distributed.launch" in command
+    return is_launcher and b"\0OMP_NUM_THREADS=" not in b"\0" + variables
 
 
 def _require_paddle() -> None:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from gpt_static.backend.process import usable_cores
 from tests.support.runs import ROOT, Result, Workspace, run_command
 
 pytestmark = pytest.mark.slow
@@ -83,6 +84,12 @@ def test_a_run_changes_layout_at_each_checkpoint(shared, single):
     launch(shared, "moving", "mp2 pp2", **NO_DROPOUT | {"max_steps": 2})
     launch(shared, "moving", "sh3 stage3", **NO_DROPOUT | {"max_steps": 4})
     assert_same_run(shared.train("moving", **NO_DROPOUT), single)
+
+
+def test_one_worker_under_fleetrun_gets_all_cores(shared, single, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert shared.fleetrun("alone", 1, **NO_DROPOUT).column("loss") == single.column("loss")
+    assert f"{usable_cores()} thread(s)" in (shared.folder / "alone.log" / "workerlog.0").read_text()
 
 
 def test_the_train_command_starts_its_own_workers(shared, single):
