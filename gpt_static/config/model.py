@@ -86,11 +86,12 @@ class ModelConfig:
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> "ModelConfig":
+    def from_json(cls, content: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "ModelConfig":
         """Read the keys of any PaddleNLP version. Those that only steer PaddleNLP's execution are passed over."""
         nested = content.get("init_args")
         if isinstance(nested, list) and nested and isinstance(nested[0], dict):
             content = nested[0]  # PaddleNLP 2.4 keeps the sizes with the inner model's arguments.
+        content = {**(defaults or {}), **content}
         for name, supported in _SUPPORTED.items():
             if name in content and content[name] not in supported:
                 choices = " or ".join(map(repr, supported))

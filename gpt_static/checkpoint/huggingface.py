@@ -1,0 +1,63 @@
+"""Hugging Face's model folders."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.mappings import HUGGING_FACE, QKV, HuggingFaceFamily
+from gpt_static.checkpoint.renaming import Exported
+from gpt_static.checkpoint.safetensors_file import write_safetensors
+from gpt_static.checkpoint.tensors import TensorSource
+from gpt_static.config.model import ModelConfig
+from gpt_static.errors import InputError
+from gpt_static.files import write_json
+
+
+def family_of(content: Mapping[str, Any]) -> HuggingFaceFamily | None:
+    """None if the config is not one of Hugging Face's that we know."""
+    return next((family for family in HUGGING_FACE if content.get("model_type") == family.model_type), None)
+
+
+def read_config(family: HuggingFaceFamily, content: Mapping[str, Any]) -> ModelConfig:
+    for name, supported in family.supported.items():
+        if content.get(name, supported[0]) not in supported:
+            raise InputError(f"{name} is {content[name]!r}, but only {' or '.join(map(repr, supported))} is read.")
+    # transformers takes the usual names, which are ours, in place of a family's own.
+    values = {ours: content.get(key, content.get(ours, default)) for ours, (key, default) in family.keys.items()}
+    return ModelConfig.from_json(values | {"model_type": family.our_types[0]})
+
+
+def write(folder: Path, config: ModelConfig, weights: TensorSource) -> None:
+    family = next(family for family in HUGGING_FACE if config.model_type in family.our_types)
+    content = {"model_type": family.model_type, "architectures": [family.architecture], "dtype": "float32"}
+    options = {name: supported[0] for name, supported in family.supported.items()}
+    sizes = {key: getattr(config, ours) for ours, (key, _) in family.keys.items()}
+    write_json(folder / "config.json", content | options | sizes | {"embd_pdrop": config.hidden_dropout_prob})
+    exported = Exported(
+        weights if config.scale_qk_coeff == 1 else _ScaledQueries(weights, config), family.names, config
+    )
+    write_safetensors(folder / "model.safetensors", exported.shapes, exported.bands, "pt")
+
+
+@dataclasses.dataclass(frozen=True)
+class _ScaledQueries:
+    """transformers has no scale_qk_coeff, so the query weights take it in."""
+
+    source: TensorSource
+    config: ModelConfig
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return self.source.shapes
+
+    def read(self, name: str, box: Box) -> NDArray[np.float32]:
+        values = self.source.read(name, box)
+        if name.split(".")[-2] != QKV.split(".")[-2]:
+            return values
+        is_query = np.arange(box.start[-1], box.stop[-1]) // self.config.head_size % 3 == 0
+        return values * np.where(is_query, self.config.scale_qk_coeff**0.5, 1).astype(np.float32)
