@@ -17,6 +17,9 @@ from gpt_static.config.model import ModelConfig
 from gpt_static.errors import InputError
 from gpt_static.files import write_json
 
+# In transformers, these names override a family's own.
+_ALIASES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+
 
 def family_of(content: Mapping[str, Any]) -> HuggingFaceFamily | None:
     """None if the config is not one of Hugging Face's that we know."""
@@ -27,8 +30,8 @@ def read_config(family: HuggingFaceFamily, content: Mapping[str, Any]) -> ModelC
     for name, supported in family.supported.items():
         if content.get(name, supported[0]) not in supported:
             raise InputError(f"{name} is {content[name]!r}, but only {' or '.join(map(repr, supported))} is read.")
-    # transformers takes the usual names, which are ours, in place of a family's own.
-    values = {ours: content.get(key, content.get(ours, default)) for ours, (key, default) in family.keys.items()}
+    values = {ours: content.get(key, default) for ours, (key, default) in family.keys.items()}
+    values |= {name: content[name] for name in _ALIASES if name in content}
     return ModelConfig.from_json(values | {"model_type": family.our_types[0]})
 
 

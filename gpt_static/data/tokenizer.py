@@ -1,6 +1,8 @@
 """Tokenizers, and finding one by name."""
 
+import importlib
 import json
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -11,13 +13,15 @@ import numpy as np
 
 from gpt_static.config.presets import PRESETS
 from gpt_static.data.store import Ids
-from gpt_static.data.tokenizer_spec import SPEC_FILE, TOKENIZER_FILES, TokenizerSpec
+from gpt_static.data.tokenizer_bpe import vocabulary_as_json
+from gpt_static.data.tokenizer_paddlenlp import named_resource, require_extra
+from gpt_static.data.tokenizer_spec import CPM_FILE, JSON_FILES, SPEC_FILE, TokenizerSpec
 from gpt_static.errors import InputError
 
-__all__ = ["Tokenizer", "TokenizerSpec", "load_tokenizer"]
+__all__ = ["Tokenizer", "TokenizerSpec", "has_tokenizer", "load_tokenizer"]
 
 GPT2 = "openai-community/gpt2"
-_CHOICES = "Name `bytes`, an English preset such as gpt2-en, a hub model, a tokenizer.json or the folder of one."
+_CHOICES = "Name `bytes`, a preset such as gpt2-en, a hub model, a tokenizer.json or the folder of one."
 
 
 class Tokenizer(ABC):
@@ -92,11 +96,42 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._compiled.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
 
 
+class CpmTokenizer(Tokenizer):
+    """PaddleNLP's Chinese tokenizer: jieba cuts text into words, and SentencePiece cuts those into tokens."""
+
+    def __init__(self, name: str, model: bytes) -> None:
+        require_extra(f"The SentencePiece tokenizer {name}", "jieba", "sentencepiece")
+        self._jieba = importlib.import_module("jieba")
+        self._jieba.setLogLevel(logging.WARNING)
+        self._pieces = importlib.import_module("sentencepiece").SentencePieceProcessor()
+        try:
+            self._pieces.LoadFromSerializedProto(model)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"The {CPM_FILE} of {name} is not valid ({error}). {_CHOICES}") from None
+        end = self._pieces.piece_to_id("<eod>")
+        eos_id = None if end == self._pieces.unk_id() else end
+        self.spec = TokenizerSpec(name, "cpm", len(self._pieces), eos_id, {CPM_FILE: model})
+
+    def encode_batch(self, texts: list[str], threads: int | None = None) -> list[Ids]:
+        # Spaces part the words, so the text's own spaces and line breaks are spelled with block characters.
+        spelling = str.maketrans(" \n", "\u2582\u2583")
+        spaced = (" ".join(word.translate(spelling) for word in self._jieba.cut(text)) for text in texts)
+        return [np.array(self._pieces.encode(text), np.int32) for text in spaced]
+
+    def decode(self, ids: Sequence[int] | Ids) -> str:
+        text: str = self._pieces.decode([int(i) for i in ids if 0 <= i < self.vocab_size])
+        return text.translate(str.maketrans("\u2582\u2583", " \n", " "))
+
+
 def _eos_tokens(files: Mapping[str, bytes]) -> list[str]:
     """Spellings of end-of-text, best first: the tokenizer's own settings, then the usual ones."""
-    named = [json.loads(files[name]).get("eos_token") for name in TOKENIZER_FILES[1:] if name in files]
+    named = [json.loads(files[name]).get("eos_token") for name in JSON_FILES[1:] if name in files]
     spellings = [token["content"] if isinstance(token, dict) else token for token in named if token]
     return [*spellings, "<|endoftext|>", "</s>"]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (SPEC_FILE, "tokenizer.json", "vocab.json", CPM_FILE))
 
 
 def load_tokenizer(name_or_path: str) -> Tokenizer:
@@ -104,12 +139,15 @@ def load_tokenizer(name_or_path: str) -> Tokenizer:
     if name_or_path == "bytes":
         return ByteTokenizer()
     if name_or_path in PRESETS:
-        if PRESETS[name_or_path].model_type != "gpt":
-            raise InputError(f"{name_or_path} needs a SentencePiece tokenizer, which is not supported yet. {_CHOICES}")
+        if PRESETS[name_or_path].model_type == "gpt-cn":
+            require_extra(f"The SentencePiece tokenizer {name_or_path}", "paddlenlp")
+            return CpmTokenizer(name_or_path, named_resource(name_or_path, "tokenizer").read_bytes())
         return HuggingFaceTokenizer(GPT2, _download(GPT2))
     path = Path(os.path.expanduser(name_or_path))
     if os.path.isfile(path / SPEC_FILE):
         return _restore(TokenizerSpec.load(path))
+    if os.path.isfile(path / CPM_FILE) and not os.path.exists(path / "tokenizer.json"):
+        return CpmTokenizer(name_or_path, (path / CPM_FILE).read_bytes())
     if os.path.exists(path):
         return HuggingFaceTokenizer(name_or_path, _read_files(path))
     if name_or_path.startswith((".", "/", "~")) or name_or_path.endswith((".json", "/")):
@@ -122,16 +160,19 @@ def _restore(spec: TokenizerSpec) -> Tokenizer:
         return ByteTokenizer()
     if spec.kind == "huggingface":
         return HuggingFaceTokenizer(spec.name, spec.files)
+    if spec.kind == "cpm":
+        return CpmTokenizer(spec.name, spec.files.get(CPM_FILE, b""))
     raise InputError(f"The tokenizer {spec.name} is of the unknown kind {spec.kind!r}. Upgrade gpt-static.")
 
 
 def _read_files(path: Path) -> dict[str, bytes]:
     main = path / "tokenizer.json" if path.is_dir() else path
     try:
-        files = {"tokenizer.json": main.read_bytes()}
+        as_vocabulary = not main.exists() and (path / "vocab.json").exists()
+        files = {"tokenizer.json": vocabulary_as_json(path) if as_vocabulary else main.read_bytes()}
         # Settings beside a file of another name may well be another tokenizer's.
         if main.name == "tokenizer.json":
-            settings = [main.with_name(name) for name in TOKENIZER_FILES[1:]]
+            settings = [main.with_name(name) for name in JSON_FILES[1:]]
             files |= {file.name: file.read_bytes() for file in settings if file.exists()}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. {_CHOICES}") from None
@@ -151,7 +192,7 @@ def _download(repository: str) -> dict[str, bytes]:
             return None
 
     try:
-        return {name: content for name in TOKENIZER_FILES[:2] if (content := fetch(name)) is not None}
+        return {name: content for name in JSON_FILES[:2] if (content := fetch(name)) is not None}
     except Exception as error:  # The errors of the hub and of its HTTP client share no other base.
         raise InputError(
             f"Cannot get the tokenizer {repository!r} from the Hugging Face hub ({type(error).__name__}). "

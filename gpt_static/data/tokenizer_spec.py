@@ -10,7 +10,9 @@ from gpt_static.files import atomic_file, read_json_object, write_json
 
 VERSION = 1
 SPEC_FILE = "gpt_static_tokenizer.json"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+JSON_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+CPM_FILE = "sentencepiece.model"
+TOKENIZER_FILES = (*JSON_FILES, CPM_FILE)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,27 @@
+"""The flags of `gpt-static convert`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gpt_static.config.options import option
+from gpt_static.errors import InputError
+
+
+@dataclass(frozen=True)
+class ConvertConfig:
+    """Converting a checkpoint."""
+
+    source: str = option(help="A model's folder or weights file, a hub name, or PaddleNLP's name for its weights.")
+    destination: Path = option(help="The folder to write.")  # noqa: RUF009
+    to: Literal["native", "paddlenlp", "hf"] = option("native", help="The format to write.")
+    tokenizer_name_or_path: str | None = option(None, help="The tokenizer to write. Default: the source's, if any.")
+    weights_format: Literal["pdparams", "safetensors"] | None = option(
+        None, help="The kind of weights file. Only --to paddlenlp has a choice, and its default is pdparams."
+    )
+    weights_only: bool = option(False, help="Leave out Adam's state and the run's progress, as the other formats do.")
+    overwrite: bool = option(False, help="Replace the model at the destination if there is one.")
+
+    def __post_init__(self) -> None:
+        if self.weights_format == "pdparams" and self.to != "paddlenlp":
+            raise InputError(f"--weights_format is pdparams, but --to {self.to} writes safetensors. Drop the flag.")

@@ -1,0 +1,1 @@
+"""Converting checkpoints between formats, without Paddle."""
