@@ -49,6 +49,10 @@ class Memory:
         """A copy of elements of a flat fp32 variable."""
         return np.array(self._tensor(variable)._slice(start, variable.shape[0] if stop is None else stop))
 
+    def read_whole(self, variable: Variable) -> NDArray[np.float32]:
+        """A copy of an fp32 variable, in the shape that the last run gave it."""
+        return np.array(self._tensor(variable))
+
     def _tensor(self, variable: Variable) -> Any:
         return self.scope.var(variable.name).get_tensor()
 

@@ -95,6 +95,17 @@ def plain_attention(q: Value, k: Value, v: Value, probability: float, seed: Valu
     return _C_ops.transpose(matmul(weights, v), [0, 2, 1, 3])
 
 
+def masked_attention(q: Value, k: Value, v: Value, mask: Value) -> Value:
+    """Attention of one sample from basic ops, at any lengths. `mask` [queries, keys] is added to the scores."""
+    heads, kv_heads, head_size = q.shape[2], k.shape[2], q.shape[3]
+    # To [kv_heads, query heads of each, seq, head_size]. The products broadcast over the second axis.
+    q, k, v = (
+        _C_ops.transpose(reshape(x, [-1, kv_heads, x.shape[2] // kv_heads, head_size]), [1, 2, 0, 3]) for x in (q, k, v)
+    )
+    weights = _C_ops.softmax(add(matmul(scale(q, head_size**-0.5), k, transpose_y=True), mask), -1)
+    return reshape(_C_ops.transpose(matmul(weights, v), [2, 0, 1, 3]), [1, -1, heads, head_size])
+
+
 def cross_entropy(logits: Value, labels: Value) -> Value:
     """[tokens, vocabulary] and [tokens, 1] -> [tokens, 1]"""
     return _C_ops.cross_entropy_with_softmax(logits, labels, False, True, True, IGNORE_INDEX, -1)[1]
@@ -107,6 +118,18 @@ def accumulate(total: Value, x: Value) -> None:
 def store(target: Value, x: Value) -> None:
     """Copy `x` into the memory that `target` already has, so that views of it stay valid."""
     _C_ops.assign_out_(cast(x, dtype_of(target)), target)
+
+
+def store_rows(target: Value, rows: Value, x: Value) -> None:
+    """target[rows] = x, in place."""
+    _C_ops.scatter_(target, rows, x, True)
+
+
+def vary(variable: Value, axis: int) -> Value:
+    """Declare that one size of a variable changes from run to run. Paddle refuses to create it so."""
+    shape = [-1 if index == axis else size for index, size in enumerate(variable.shape)]
+    variable.set_type(paddle.pir.create_shaped_type(variable.type(), shape))
+    return variable
 
 
 def zero(target: Value) -> None:

@@ -1,4 +1,4 @@
-"""Prepare, train, evaluate and save a small model, on text that comes with Python."""
+"""Prepare, train, evaluate, save and sample a small model, on text that comes with Python."""
 
 import argparse
 import json
@@ -65,6 +65,7 @@ def run(flags: dict[str, Any]) -> None:
         eval_freq=200,
     )
     _print_outcome(folder)
+    _print_sample(folder)
 
 
 def _provide(path: Path, content: str) -> None:
@@ -87,3 +88,12 @@ def _print_outcome(folder: Path) -> None:
     visualdl = Path(sys.executable).with_name("visualdl")
     command = [str(visualdl) if visualdl.exists() else "visualdl", "--logdir", str(folder / "train_log")]
     print("  " + shlex.join([*command, "--host", "127.0.0.1", "--disable-telemetry"]))
+
+
+def _print_sample(folder: Path) -> None:
+    from gpt_static.inference.model import load
+
+    prompt = "The value of "
+    text = load(folder).generate(prompt, max_new_tokens=240, temperature=0.7, top_k=20, seed=0)
+    command = shlex.join(["gpt-static", "generate", str(folder), "--prompt", prompt, "--temperature", "0.7"])
+    print(f"\nA sample from the model. For more, run: {command}\n\n{prompt}{text}")

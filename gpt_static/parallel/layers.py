@@ -18,12 +18,20 @@ class Inputs(Protocol):
     """The data holders of one micro-batch."""
 
     seq_len: int
+    """-1 where there is one sample, whose length changes from run to run. The number of tokens is then -1 too."""
 
     def ids(self, name: str) -> Value:
         """`tokens` or `position_ids`, as [tokens]."""
 
     def seed(self, site: str, *, per_shard: bool, flash: bool = False) -> Value | None:
         """The seed of a dropout site, or None where dropout is off. `per_shard`: it differs across the model ring."""
+
+
+class Past(Protocol):
+    """The keys and values of tokens that earlier runs saw."""
+
+    def attend(self, q: Value, k: Value, v: Value) -> Value:
+        """Add `k` and `v` to a cache of this call's own, and attend over it. All are [1, seq, heads, head_size]."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Layers:
     ring: Ring
     precision: Precision
     device: Device
+    past: Past | None = None
 
     def words(self, name: str) -> Value:
         """Embed the tokens. Each rank has some rows of the table."""
@@ -67,10 +76,7 @@ class Layers:
         tokens, heads = qkv.shape[0], qkv.shape[1] // (3 * head_size)
         packed = ops.reshape(qkv, [tokens // self.inputs.seq_len, self.inputs.seq_len, heads, 3 * head_size])
         q, k, v = ops.split(packed, [head_size] * 3, axis=3)
-        flash = self.device.has_flash_attention(dtype_of(qkv), head_size)
-        attend: Callable[..., Value] = ops.flash_attention if flash else ops.plain_attention
-        seed = self.inputs.seed(site, per_shard=True, flash=flash) if dropout else None
-        mixed = attend(ops.scale(q, query_scale), k, v, 0.0 if seed is None else dropout, seed)
+        mixed = self._attend(ops.scale(q, query_scale), k, v, site, dropout)
         return ops.reshape(mixed, [tokens, heads * head_size])
 
     def dropout(self, x: Value, site: str, probability: float) -> Value:
@@ -80,6 +86,15 @@ class Layers:
     def add(self, x: Value, branch: Value) -> Value:
         """Add to the residual stream."""
         return ops.add(x, self._stream(branch))
+
+    def _attend(self, q: Value, k: Value, v: Value, site: str, dropout: float) -> Value:
+        """Every kind of attention ends here, and so gets a cache in inference. All are [batch, seq, heads, size]."""
+        if self.past is not None:
+            return self.past.attend(q, k, v)
+        flash = self.device.has_flash_attention(dtype_of(q), q.shape[3])
+        attend: Callable[..., Value] = ops.flash_attention if flash else ops.plain_attention
+        seed = self.inputs.seed(site, per_shard=True, flash=flash) if dropout else None
+        return attend(q, k, v, 0.0 if seed is None else dropout, seed)
 
     def _stream(self, x: Value) -> Value:
         return ops.cast(x, self.precision.storage)

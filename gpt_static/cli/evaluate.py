@@ -1,0 +1,47 @@
+"""Measure a trained model's perplexity or last-word accuracy."""
+
+import argparse
+import json
+import math
+import sys
+from typing import Any
+
+from gpt_static.config.evaluate import EvaluateConfig
+from gpt_static.config.generate import MODEL_HELP
+from gpt_static.config.options import add_flags, from_values
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name_or_path", metavar="MODEL", help=MODEL_HELP)
+    add_flags(parser, EvaluateConfig)
+
+
+def run(flags: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from gpt_static.inference.evaluation import evaluate
+
+    name_or_path = flags.pop("name_or_path")
+    config = from_values(EvaluateConfig, flags)
+    bar = Progress(console=Console(stderr=True), transient=True)
+    task = bar.add_task("Scoring", total=None)
+
+    def show(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        if sys.stderr.isatty():
+            bar.start()  # No sooner, because a download draws a bar of its own.
+
+    try:
+        score = evaluate(name_or_path, config, show)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+    perplexity = score.perplexity if math.isfinite(score.perplexity) else None  # JSON has no infinity.
+    record = {"loss": score.loss, "perplexity": perplexity, "tokens": score.tokens}
+    line = f"Loss {score.loss:.4f} and perplexity {score.perplexity:,.2f} over {score.tokens:,} tokens."
+    if score.passages:
+        accuracy = score.correct / score.passages
+        record |= {"accuracy": accuracy, "passages": score.passages}
+        line = f"Last-word accuracy {accuracy:.2%} ({score.correct:,} of {score.passages:,}). {line}"
+    print(json.dumps(record) if config.json else line)

@@ -1,0 +1,106 @@
+"""A model's weights on one device, and the static programs that run them on one sequence of any length."""
+
+import threading
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.backend import ops
+from gpt_static.backend.collectives import Ring
+from gpt_static.backend.device import Device
+from gpt_static.backend.graph import Graph, Value, Variable
+from gpt_static.backend.lowering import load_libraries, lower
+from gpt_static.backend.memory import Memory
+from gpt_static.backend.plan import Plan
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.tensors import TensorSource
+from gpt_static.data.store import Ids
+from gpt_static.inference.cache import MASK, Cache, CachedAttention, causal_mask
+from gpt_static.inference.windows import common_length
+from gpt_static.model.criterion import token_losses
+from gpt_static.model.table import Model
+from gpt_static.parallel.layers import Layers
+from gpt_static.parallel.strategy import Precision
+
+_Job = Literal["logits", "losses"]
+
+_ALONE = Ring("model", 0, (0,), 0)
+
+
+class _Inputs:
+    """The holders of one sequence, with no dropout."""
+
+    seq_len = -1
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def ids(self, name: str) -> Value:
+        return self._graph.data(name, [-1], "int64")
+
+    def seed(self, site: str, *, per_shard: bool, flash: bool = False) -> None:
+        return None
+
+
+class Decoder:
+    """Callers pass whole sequences of valid ids. It remembers which ids its cache holds, so they may take turns."""
+
+    def __init__(self, model: Model, weights: TensorSource, device: Device) -> None:
+        load_libraries(device)
+        self.config = model.config
+        self._model = model
+        self._device = device
+        self._memory = Memory(device)
+        self._cache = Cache(self._memory, self.config.max_position_embeddings)
+        self._cached = np.empty(0, np.int64)
+        self._plans: dict[_Job, Plan] = {}
+        self._lock = threading.Lock()
+        for name, parameter in model.parameters.items():
+            flat = Variable(f"{name}@memory", (parameter.size,))
+            self._memory.allocate([flat])
+            self._memory.write(flat, weights.read(name, Box.whole(parameter.shape)))
+            self._memory.alias(Variable(name, parameter.shape), flat, 0)
+
+    def logits(self, ids: Ids, last: int) -> NDArray[np.float32]:
+        """[last, vocab_size]: the logits that follow each of the last ids."""
+        return self._run("logits", ids, last, {})
+
+    def losses(self, ids: Ids, last: int) -> NDArray[np.float32]:
+        """[last]: the cross-entropy of each of the last ids, given those before it."""
+        return self._run("losses", ids[:-1], last, {"labels": ids[-last:].astype(np.int64)[:, None]}).ravel()
+
+    def _run(self, job: _Job, ids: Ids, last: int, feed: dict[str, NDArray[np.generic]]) -> NDArray[np.float32]:
+        ids = np.array(ids, np.int64)
+        with self._lock:
+            if job not in self._plans:
+                self._plans[job] = self._build(job)
+            start, stop = common_length(self._cached, ids[:-last]), len(ids)
+            self._cached = ids[:start]  # All that is still true if the run is interrupted.
+            self._cache.expose(stop)
+            positions = np.arange(start, stop)
+            feed = feed | {"tokens": ids[start:], "position_ids": positions, "rows": positions[-last:] - start}
+            if not self._device.has_flash_attention("float32", self.config.head_size):
+                feed[MASK] = causal_mask(start, stop)
+            self._plans[job].run(feed)
+            self._cached = ids
+            return self._memory.read_whole(Variable(job, ()))
+
+    def _build(self, job: _Job) -> Plan:
+        graph, model = Graph(), self._model
+        with graph.job(job):
+            inputs = _Inputs(graph)
+            weights = {name: graph.variable(Variable(name, shape)) for name, shape in model.shapes.items()}
+            past = CachedAttention(graph, self._cache, inputs.ids("position_ids"), self._device)
+            layers = Layers(weights, inputs, _ALONE, Precision(), self._device, past)
+            x = None
+            for segment in (model.embedding, *model.blocks):
+                x = segment.forward(layers, x)
+            # The head is the largest product, so it sees only the rows that are asked for.
+            x = model.head.forward(layers, ops.embedding(x, inputs.ids("rows")))
+            if job == "losses":
+                x = token_losses(x, graph.data("labels", [-1, 1], "int64"), self.config.vocab_size, _ALONE)
+            output = Variable(job, (1, x.shape[1]))
+            self._memory.allocate([output])
+            ops.store(ops.vary(graph.variable(output), axis=0), x)
+        return Plan(lower(graph, self._device), [(job, 0)], self._memory)

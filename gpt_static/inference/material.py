@@ -1,0 +1,92 @@
+"""What `gpt-static evaluate` scores, as token ids."""
+
+import os
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from gpt_static.config.evaluate import EvaluateConfig
+from gpt_static.config.prepare import PrepareConfig
+from gpt_static.data import npy_format
+from gpt_static.data.corpus import open_corpus
+from gpt_static.data.readers import Source, find_sources, read_documents
+from gpt_static.data.store import Ids
+from gpt_static.data.text_file import read_lines
+from gpt_static.data.tokenizer import Tokenizer
+from gpt_static.errors import InputError
+from gpt_static.inference.generation import end_of_text
+from gpt_static.inference.pretrained import Pretrained
+from gpt_static.inference.scoring import Passage
+from gpt_static.inference.windows import common_length
+
+_DOCUMENTS_AT_ONCE = 256
+
+
+def text_ids(path: str, config: EvaluateConfig, model: Pretrained) -> Ids:
+    """Plain text is taken whole, with its white space. Documents of JSON Lines are joined by end-of-text."""
+    source, reading = _open("--text", path, config)
+    tokenizer = model.tokenizer
+    if source.data_format == "text":
+        return tokenizer.encode_batch(["".join(read_lines(source.path, config.encoding))])[0]
+    boundary = end_of_text(tokenizer, model.config)
+    joint = np.array([] if boundary is None else [boundary], np.int32)
+    documents = filter(None, read_documents(source, reading))
+    parts: list[Ids] = []
+    while batch := list(islice(documents, _DOCUMENTS_AT_ONCE)):
+        parts += [part for ids in tokenizer.encode_batch(batch) for part in (joint, ids)]
+    return np.concatenate([joint[:0], *parts[1:]])
+
+
+def dataset_ids(input_dir: str, model: Pretrained) -> Ids:
+    corpus = open_corpus(input_dir)
+    corpus.check_ids(model.config.vocab_size)
+    if corpus.tokenizer and model.has_tokenizer:
+        own = model.tokenizer.spec
+        if (corpus.vocab_size, corpus.eos_id) != (own.vocab_size, own.eos_id):
+            raise InputError(
+                f"--input_dir {input_dir} was made with the tokenizer {corpus.tokenizer.name}, but the model's is "
+                f"{own.name}. Prepare the text with the model's, or pass it as --text."
+            )
+    store, _ = npy_format.read(corpus.prefix)
+    return store.ids[store.bounds[0] : store.bounds[-1]]
+
+
+def last_word_passages(path: str, config: EvaluateConfig, tokenizer: Tokenizer, length: int) -> list[Passage]:
+    """One passage a line. One that is longer than the window loses its beginning."""
+    source, reading = _open("--last_word", path, config)
+    passages = []
+    for number, text in enumerate(read_documents(source, reading), 1):
+        words = text.rsplit(maxsplit=1)
+        # The word is encoded in place, because alone it may be spelled with other tokens.
+        context, ids = tokenizer.encode_batch([words[0] if words else "", text])
+        answer = len(ids) - common_length(context, ids)
+        if not 0 < answer < len(ids):
+            raise InputError(f"{path}, passage {number}: it needs a last word, after other text. Fix or remove it.")
+        if answer > length:
+            raise InputError(
+                f"{path}, passage {number}: its last word has {answer} tokens, and the window only {length}. "
+                "Remove it, or raise --max_seq_len."
+            )
+        passages.append(Passage(ids[-length - 1 :], answer))
+    if not passages:
+        raise InputError(f"--last_word {path} holds no passages. Name a file with one on each line.")
+    return passages
+
+
+def _open(flag: str, path: str, config: EvaluateConfig) -> tuple[Source, PrepareConfig]:
+    """The file and the settings with which the readers of `prepare` open it."""
+    reading = PrepareConfig(
+        (path,),
+        output_prefix="unwritten",
+        model_name="bytes",
+        data_format=config.data_format,
+        json_key=config.json_key,
+        encoding=config.encoding,
+    )
+    if not os.path.isfile(os.path.expanduser(path)):
+        problem = "is not a regular file" if os.path.exists(path) else "does not exist"
+        raise InputError(f"{flag} {path} {problem}. Name a file of plain text or JSON Lines.")
+    if not os.access(os.path.expanduser(path), os.R_OK):
+        raise InputError(f"Cannot read {flag} {path}. Check its permissions.")
+    return find_sources(reading)[0], replace(reading, doc_separator="line")

@@ -1,0 +1,82 @@
+"""A trained model's files. Its sizes and tokenizer can be checked against the input before any weight is read."""
+
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpt_static.backend.process import start_paddle, untuned_environment
+from gpt_static.checkpoint.origin import open_pretrained
+from gpt_static.checkpoint.tensors import check_shapes
+from gpt_static.config.model import CONFIG_NAMES
+from gpt_static.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from gpt_static.errors import InputError
+from gpt_static.model.families import build_model
+
+if TYPE_CHECKING:
+    from gpt_static.inference.decoder import Decoder
+
+
+class Pretrained:
+    def __init__(
+        self, name_or_path: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None, device: str | None
+    ) -> None:
+        if device not in (None, "cpu", "gpu"):
+            raise InputError(f"--device is {device!r}, which gpt-static does not support. Use cpu or gpu.")
+        self._device = device
+        self._name = _newest_checkpoint(os.path.expanduser(name_or_path))
+        self._origin = open_pretrained(self._name)
+        self.config = self._origin.config
+        self._named_tokenizer = None if tokenizer is None else self._fitting(os.fspath(tokenizer))
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._named_tokenizer is not None or self._own_tokenizer() is not None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The model's own is opened on first use, because logits need none."""
+        if self._named_tokenizer is not None:
+            return self._named_tokenizer
+        if (name := self._own_tokenizer()) is None:
+            raise InputError(f"{self._name} holds no tokenizer. Name the one that it was trained with in --tokenizer.")
+        return self._fitting(name)
+
+    def start(self) -> "Decoder":
+        """Start Paddle, and read the weights."""
+        model, weights = build_model(self.config), self._origin.weights
+        if weights is None:
+            raise InputError(f"{self._name} has no weights. Name a checkpoint, a run folder or a hub model.")
+        check_shapes(weights.shapes, model.shapes, self._name)
+        with untuned_environment():
+            start_paddle()
+        # These import Paddle, which must come after its settings.
+        from gpt_static.backend.device import open_device
+        from gpt_static.inference.decoder import Decoder
+
+        return Decoder(model, weights, open_device(self._device))
+
+    def _own_tokenizer(self) -> str | None:
+        folder = self._origin.folder
+        if folder is None:
+            return self._name  # A preset's name stands for its tokenizer too.
+        return str(folder.absolute()) if has_tokenizer(folder) else None
+
+    def _fitting(self, name: str) -> Tokenizer:
+        tokenizer = load_tokenizer(name)
+        if tokenizer.vocab_size > self.config.vocab_size:
+            raise InputError(
+                f"The tokenizer {name} has {tokenizer.vocab_size} tokens, more than the model's vocabulary of "
+                f"{self.config.vocab_size}. Name the one that the model was trained with in --tokenizer."
+            )
+        return tokenizer
+
+
+def _newest_checkpoint(name: str) -> str:
+    """Of a run folder. Any other name stands for itself."""
+    folder = Path(name)
+    if not os.path.isdir(name) or any((folder / config).is_file() for config in CONFIG_NAMES):
+        return name
+    steps = {int(found[1]): path for path in folder.glob("*") if (found := re.fullmatch(r"model_([0-9]+)", path.name))}
+    return str(steps[max(steps)]) if steps else name

@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gpt_static.backend import ops
+from gpt_static.backend.device import Device
+from gpt_static.backend.graph import Graph, Variable
+from gpt_static.backend.lowering import load_libraries, lower
+from gpt_static.backend.memory import Memory
+from gpt_static.backend.plan import Plan
+from gpt_static.checkpoint.native import NativeCheckpoint
+from gpt_static.inference.cache import MASK, Cache, CachedAttention, causal_mask
+from gpt_static.inference.decoder import Decoder
+from gpt_static.model.families import build_model
+from gpt_static.selfcheck.reference import ReferenceGPT, softmax
+
+
+class NoFlashAttention(Device):
+    """Builds the attention that a GPU gets in fp32."""
+
+    def has_flash_attention(self, dtype, head_size):
+        return False
+
+
+on_both = pytest.mark.parametrize("device", [Device("cpu"), NoFlashAttention("cpu")], ids=["flash", "plain"])
+
+
+@on_both
+def test_any_order_of_calls_gives_the_uncached_result(tiny, device):
+    decoder = Decoder(build_model(tiny.reference.config), NativeCheckpoint(tiny.folder), device)
+    random = np.random.default_rng(0)
+    ids = random.integers(0, 400, 20)
+    for length in [*range(1, 21), *random.integers(1, 21, 40)]:
+        if random.random() < 0.3:
+            ids[random.integers(20)] = random.integers(400)
+        last = random.integers(1, length + 1) if random.random() < 0.5 else 1
+        np.testing.assert_allclose(decoder.logits(ids[:length], last), tiny.logits(ids[:length])[-last:], atol=1e-4)
+        if last < length and random.random() < 0.3:
+            expected = [tiny.loss(ids[:place], ids[place]) for place in range(length - last, length)]
+            np.testing.assert_allclose(decoder.losses(ids[:length], last), expected, atol=1e-4)
+
+
+def test_a_block_that_runs_twice_has_two_caches(tiny):
+    config, weights = tiny.reference.config, tiny.reference.weights
+    model = build_model(config)
+    decoder = Decoder(replace(model, blocks=model.blocks[:1] * 2), NativeCheckpoint(tiny.folder), Device("cpu"))
+    twice = ReferenceGPT(config, {name: weights[name.replace("layers.1", "layers.0")] for name in weights})
+    ids = np.arange(100, 120)
+    found = [decoder.logits(ids[:length], 1)[0] for length in range(1, 21)]
+    np.testing.assert_allclose(found, twice.logits(ids[None])[0], atol=1e-4)
+
+
+@on_both
+def test_query_heads_may_share_keys(device):
+    load_libraries(device)
+    graph, memory, output = Graph(), Memory(device), Variable("mixed", (1, 1, 6, 8))
+    cache, heads = Cache(memory, 7), {"q": 6, "k": 2, "v": 2}
+    memory.allocate([output])
+    with graph.job("attend"):
+        past = CachedAttention(graph, cache, graph.data("positions", [-1], "int64"), device)
+        mixed = past.attend(*(graph.data(name, [1, -1, count, 8], "float32") for name, count in heads.items()))
+        ops.store(ops.vary(graph.variable(output), axis=1), mixed)
+    plan = Plan(lower(graph, device), [("attend", 0)], memory)
+
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal((1, 7, count, 8), np.float32) for count in heads.values())
+    scores = np.einsum("bqhd,bkhd->bhqk", q, k.repeat(3, axis=2)) / 8**0.5
+    expected = np.einsum("bhqk,bkhd->bqhd", softmax(np.where(np.tri(7), scores, -np.inf)), v.repeat(3, axis=2))
+    for start, stop in [(0, 3), (3, 4), (4, 7)]:
+        cache.expose(stop)
+        feed = {name: x[:, start:stop] for name, x in zip(heads, (q, k, v), strict=True)}
+        plan.run(feed | {"positions": np.arange(start, stop), MASK: causal_mask(start, stop)})
+        np.testing.assert_allclose(memory.read_whole(output), expected[:, start:stop], atol=1e-5)
