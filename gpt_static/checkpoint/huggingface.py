@@ -1,6 +1,7 @@
 """Hugging Face's model folders."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,11 @@ def read_config(family: HuggingFaceFamily, content: Mapping[str, Any]) -> ModelC
             raise InputError(f"{name} is {content[name]!r}, but only {' or '.join(map(repr, supported))} is read.")
     values = {ours: content.get(key, default) for ours, (key, default) in family.keys.items()}
     values |= {name: content[name] for name in _ALIASES if name in content}
-    return ModelConfig.from_json(values | {"model_type": family.our_types[0]})
+    try:
+        return ModelConfig.from_json(values | {"model_type": family.our_types[0]})
+    except InputError as error:
+        theirs = {ours: key for ours, (key, _) in family.keys.items() if key in content}
+        raise InputError(re.sub(r"\w+", lambda word: theirs.get(word[0], word[0]), str(error))) from None
 
 
 def write(folder: Path, config: ModelConfig, weights: TensorSource) -> None:
