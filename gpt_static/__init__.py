@@ -3,7 +3,7 @@
 The names in `__all__` are the public Python interface. Everything in the subpackages is private.
 """
 
-from gpt_static.api import prepare, pretrain
+from gpt_static.api import convert_checkpoint, load, prepare, pretrain
 from gpt_static.errors import InputError, RunError
 
-__all__ = ["InputError", "RunError", "prepare", "pretrain"]
+__all__ = ["InputError", "RunError", "convert_checkpoint", "load", "prepare", "pretrain"]

@@ -1,8 +1,12 @@
 """The commands, as functions. Each takes its command's flags as keyword arguments."""
 
-from typing import Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 from gpt_static.config.options import from_values
+
+if TYPE_CHECKING:
+    from gpt_static.inference.model import LanguageModel
 
 
 def prepare(**flags: Any) -> None:
@@ -19,3 +23,23 @@ def pretrain(**flags: Any) -> None:
     from gpt_static.train.start import train
 
     train(train_config(flags))
+
+
+def convert_checkpoint(source: str | PathLike[str], destination: str | PathLike[str], **flags: Any) -> None:
+    """Write a checkpoint in another format, as `gpt-static convert` does."""
+    from gpt_static.config.convert import ConvertConfig
+    from gpt_static.convert.conversion import convert
+
+    convert(from_values(ConvertConfig, {"source": source, "destination": destination, **flags}))
+
+
+def load(
+    name_or_path: str | PathLike[str], *, tokenizer: str | PathLike[str] | None = None, device: str | None = None
+) -> "LanguageModel":
+    """Open a checkpoint of any format, a run's newest checkpoint or a hub model, for `logits` and `generate`.
+
+    `tokenizer` replaces the model's own. `device` is `cpu` or `gpu`; by default, a GPU if there is one.
+    """
+    from gpt_static.inference.model import load
+
+    return load(name_or_path, tokenizer=tokenizer, device=device)

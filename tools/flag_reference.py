@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpt_static.cli.demo import DemoConfig
+from gpt_static.cli.inspect import InspectConfig
 from gpt_static.cli.selfcheck import SelfcheckConfig
+from gpt_static.config.convert import ConvertConfig
+from gpt_static.config.evaluate import EvaluateConfig
+from gpt_static.config.generate import GenerateConfig
 from gpt_static.config.options import Option, groups_of, own_options
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.config.profiler import ProfilerOptions
@@ -14,6 +18,10 @@ PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
 COMMANDS: dict[str, type] = {
     "train": TrainConfig,
     "prepare": PrepareConfig,
+    "convert": ConvertConfig,
+    "evaluate": EvaluateConfig,
+    "generate": GenerateConfig,
+    "inspect": InspectConfig,
     "demo": DemoConfig,
     "selfcheck": SelfcheckConfig,
 }

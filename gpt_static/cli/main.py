@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from gpt_static.cli import demo, prepare, selfcheck, train
+from gpt_static.cli import convert, demo, evaluate, generate, inspect, prepare, selfcheck, train
 from gpt_static.errors import InputError, RunError
 
-COMMANDS = {"demo": demo, "prepare": prepare, "train": train, "selfcheck": selfcheck}
+COMMANDS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (demo, prepare, train, convert, evaluate, generate, inspect, selfcheck)
+}
 
 
 class _Parser(argparse.ArgumentParser):

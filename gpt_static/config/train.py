@@ -16,11 +16,11 @@ class ModelOptions:
     """Model."""
 
     model_name_or_path: str = option(
-        help="A preset or a folder with only config.json (both start from random weights), or a checkpoint."
+        help="A preset or a folder with only config.json (random weights), a checkpoint of any format, or a hub name."
     )
     model_type: Literal["gpt", "gpt-cn"] | None = option(None, help="Checked against the model, if given.")
     tokenizer_name_or_path: str | None = option(
-        None, help="The tokenizer that checkpoints carry. By default, the one that made the dataset."
+        None, help="The tokenizer that checkpoints carry. By default, the dataset's or the model's."
     )
     max_seq_len: int | None = option(
         None, at_least=1, help="Tokens in a sample. By default 1024, or the model's positions if it has fewer."

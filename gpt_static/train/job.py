@@ -11,7 +11,7 @@ from gpt_static.config.profiler import ProfilerOptions, parse_profiler_options
 from gpt_static.config.train import TrainConfig, parse_split
 from gpt_static.data.corpus import Corpus, open_corpus
 from gpt_static.data.splits import Splits
-from gpt_static.data.tokenizer import load_tokenizer
+from gpt_static.data.tokenizer import has_tokenizer, load_tokenizer
 from gpt_static.data.tokenizer_spec import TokenizerSpec
 from gpt_static.errors import InputError
 from gpt_static.model.families import build_model
@@ -57,7 +57,7 @@ def open_job(config: TrainConfig, workers: int | None) -> Job:
         corpus,
         corpus.split(weights, seq_len, config.loop.seed),
         SampleStream(corpus.fingerprint, shares, seq_len, config.loop.seed),
-        _tokenizer(config, corpus, model.config),
+        _tokenizer(config, corpus, origin),
         _profiler(config),
     )
 
@@ -88,9 +88,12 @@ def model_config(config: TrainConfig, model: ModelConfig) -> ModelConfig:
     )
 
 
-def _tokenizer(config: TrainConfig, corpus: Corpus, model: ModelConfig) -> TokenizerSpec | None:
-    name = config.model.tokenizer_name_or_path
+def _tokenizer(config: TrainConfig, corpus: Corpus, origin: Origin) -> TokenizerSpec | None:
+    """The one that the flag names, or else the dataset's, or else the one that came with the model."""
+    name, model = config.model.tokenizer_name_or_path, origin.config
     if name is None:
+        if corpus.tokenizer is None and origin.folder and has_tokenizer(origin.folder):
+            return load_tokenizer(str(origin.folder)).spec
         return corpus.tokenizer
     tokenizer = load_tokenizer(name)
     if tokenizer.vocab_size > model.vocab_size:

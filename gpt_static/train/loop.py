@@ -39,12 +39,7 @@ class Run:
         for line in describe_run(job, strategy, device):
             self._console.say(line)
 
-        if resumed:
-            self._console.say(f"Resuming from {resumed.folder}")
-            self._engine.load(resumed, moments=True)
-        else:
-            self._engine.load(job.origin.weights or RandomWeights(job.model, config.loop.seed))
-        progress = (resumed and resumed.manifest.progress) or Progress()
+        progress = self._load(job, resumed)
         _write_programs(self._engine, output_dir, peers.rank)
 
         self._options = config.loop
@@ -72,6 +67,17 @@ class Run:
                 if stop:
                     return
         self._report(trainer.evaluate("test", TEST_FACTOR * eval_iters))
+
+    def _load(self, job: Job, resumed: NativeCheckpoint | None) -> Progress:
+        if resumed and resumed.manifest.progress:
+            self._console.say(f"Resuming from {resumed.folder}")
+            self._engine.load(resumed, moments=True)
+            return resumed.manifest.progress
+        weights, updates = job.origin.weights, job.origin.adam_updates
+        if updates is not None:
+            self._console.say(f"Going on with the checkpoint's Adam state, after {updates:,} updates")
+        self._engine.load(weights or RandomWeights(job.model, job.config.loop.seed), moments=updates is not None)
+        return Progress(updates=updates or 0)
 
     def _save(self) -> None:
         if self._metrics:

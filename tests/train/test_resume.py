@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from gpt_static import InputError
-from tests.support.runs import DATA, Result, write_corpus, write_model
+from gpt_static.checkpoint.native import NativeCheckpoint
+from gpt_static.checkpoint.origin import open_model
+from tests.support.runs import DATA, Result, tensors_of, write_corpus, write_model
 
 
 def test_resuming_is_bit_identical_with_dropout_and_across_an_epoch(workspace, capsys):
@@ -90,3 +92,14 @@ def test_a_stored_run_of_format_version_1_goes_on_as_it_did(workspace):
     shutil.copytree(stored / "run", workspace.folder / "run")
     run = workspace.train(model_name_or_path=stored / "run" / "model_2", input_dir=stored / "data", max_steps=4)
     assert run.column("loss") == pytest.approx(Result(stored / "straight").column("loss"), rel=1e-5)
+
+
+def test_legacy_static_variables_bring_their_adam_state(workspace):
+    legacy = open_model(str(DATA / "paddlenlp" / "static_save"))
+    name = "gpt.decoder.layers.1.linear1.weight.moment2"
+    almost_one = 1 - 1e-9  # The new gradient then barely counts.
+    run = workspace.train(model_name_or_path=legacy.folder, max_steps=1, adam_beta2=almost_one)
+    before = tensors_of(legacy.weights)[name]
+    assert before.any()
+    np.testing.assert_allclose(run.tensors(1)[name], before, rtol=1e-5, atol=1e-12)
+    assert NativeCheckpoint(run.folder / "model_1").manifest.progress.updates == legacy.adam_updates + 1

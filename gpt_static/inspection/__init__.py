@@ -1,0 +1,1 @@
+"""Descriptions and integrity checks of what is on disk. No Paddle import."""
