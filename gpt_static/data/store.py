@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ _FINGERPRINT_BLOCKS = 256
 
 @dataclass(frozen=True, eq=False)
 class TokenStore:
-    """Document d is `ids[bounds[d] : bounds[d + 1]]`. `ids` is usually a mapped file: never read it whole."""
+    """Document d is `ids[bounds[d] : bounds[d + 1]]`. `ids` is usually a mapped file: never read it whole.
+
+    A .bin file may hold its ids as whole floating-point numbers.
+    """
 
     ids: Ids
     bounds: NDArray[np.int64]
@@ -49,6 +53,10 @@ class TokenStore:
 
     def fingerprint(self) -> str:
         """A hash of every boundary and a bounded share of the ids. The file format and id width play no part."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         digest = hashlib.sha256(np.ascontiguousarray(self.bounds, "<i8").data)
         for block in self.blocks(_FINGERPRINT_BLOCKS):
             digest.update(block.astype("<u4").data)
