@@ -72,11 +72,12 @@ def paddle_library(name: str, folder: str) -> Extension:
     )
 
 
-def index_module() -> Extension:
+def data_module(name: str, folder: str) -> Extension:
+    """A pybind11 module in gpt_static/data/."""
     return Extension(
-        "gpt_static.data._index",
-        sources=files("csrc/index", "*.cc"),
-        depends=files("csrc/index", "*.h"),
+        f"gpt_static.data.{name}",
+        sources=files(folder, "*.cc"),
+        depends=files(folder, "*.h"),
         extra_compile_args=[f"-isystem{pybind11.get_include()}"],
         language="c++",
     )
@@ -123,6 +124,11 @@ def is_stale(target: Path, listing: Path) -> bool:
 
 
 setup(
-    ext_modules=[paddle_library("_kernels", "csrc/kernels"), paddle_library("_gloo", "csrc/gloo"), index_module()],
+    ext_modules=[
+        paddle_library("_kernels", "csrc/kernels"),
+        paddle_library("_gloo", "csrc/gloo"),
+        data_module("_index", "csrc/index"),
+        data_module("_blend", "csrc/blend"),
+    ],
     cmdclass={"build_ext": BuildExtensions},
 )

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpt_static.cli.demo import DemoConfig
-from gpt_static.cli.inspect import InspectConfig
 from gpt_static.cli.selfcheck import SelfcheckConfig
 from gpt_static.config.convert import ConvertConfig
 from gpt_static.config.evaluate import EvaluateConfig
 from gpt_static.config.generate import GenerateConfig
+from gpt_static.config.inspect import InspectConfig
 from gpt_static.config.options import Option, groups_of, own_options
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.config.profiler import ProfilerOptions
@@ -37,7 +37,7 @@ Bad input exits with status 2, and other failures with status 1.
 
 
 def _row(flag: Option, prefix: str) -> str:
-    names = ", ".join(f"`{name}`" for name in (*flag.aliases, prefix + flag.name))
+    names = ", ".join(f"`{name}`" for name in (*flag.aliases, flag.positional or prefix + flag.name))
     shown = str(flag.default).lower() if flag.kind is bool else flag.default
     default = "required" if flag.required else "" if flag.default in (None, ()) else f"`{shown}`"
     choices = f" One of {', '.join(f'`{choice}`' for choice in flag.choices)}." if flag.choices else ""

@@ -8,9 +8,10 @@ from pathlib import Path
 from gpt_static.checkpoint import hub, huggingface, paddlenlp, static_vars
 from gpt_static.checkpoint.native import VARIABLES, NativeCheckpoint, is_native
 from gpt_static.checkpoint.renaming import Imported
+from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.checkpoint.weight_files import find_weights, read_weights
-from gpt_static.config.model import ModelConfig, config_file, read_model_config
+from gpt_static.config.model import CONFIG_NAMES, ModelConfig, config_file, read_model_config
 from gpt_static.config.presets import PRESETS
 from gpt_static.data.tokenizer_paddlenlp import named_resource
 from gpt_static.errors import InputError
@@ -31,7 +32,7 @@ class Origin:
 
 
 def open_model(name_or_path: str) -> Origin:
-    """Open a folder, a weights file or a hub name. A preset's name stands for its sizes alone."""
+    """Open a folder, weights file or hub name. A preset stands for its sizes, and a run for its newest checkpoint."""
     path = Path(os.path.expanduser(name_or_path))
     if name_or_path and os.path.exists(path):
         if path.is_dir() and path.name != VARIABLES:
@@ -65,6 +66,8 @@ def open_pretrained(name_or_path: str) -> Origin:
 def _open_folder(folder: Path) -> Origin:
     if is_native(folder):
         return _open_native(folder)
+    if (steps := saved_steps(folder)) and not any((folder / name).is_file() for name in CONFIG_NAMES):
+        return _open_folder(checkpoint_folder(folder, steps[-1]))
     weights = find_weights(folder)
     if weights is None:
         return Origin(_read_config(folder), f"the sizes in {folder}, with random weights", folder=folder)

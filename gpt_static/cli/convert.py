@@ -5,24 +5,11 @@ import signal
 from typing import Any
 
 from gpt_static.config.convert import ConvertConfig
-from gpt_static.config.options import from_values, own_options
-
-_POSITIONAL = {"source": "SRC", "destination": "DST"}
+from gpt_static.config.options import add_flags, from_values
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for flag in own_options(ConvertConfig):
-        if flag.name in _POSITIONAL:
-            parser.add_argument(flag.name, metavar=_POSITIONAL[flag.name], help=flag.help)
-            continue
-        extra: dict[str, Any] = {"nargs": "?", "const": "true"} if flag.kind is bool else {}
-        parser.add_argument(
-            f"--{flag.name}",
-            default=argparse.SUPPRESS,
-            metavar="|".join(flag.choices) or flag.kind.__name__.upper(),
-            help=flag.help + ("" if flag.default is None else f" Default: {flag.default}."),
-            **extra,
-        )
+    add_flags(parser, ConvertConfig)
 
 
 def run(flags: dict[str, Any]) -> None:

@@ -7,12 +7,10 @@ import sys
 from typing import Any
 
 from gpt_static.config.evaluate import EvaluateConfig
-from gpt_static.config.generate import MODEL_HELP
 from gpt_static.config.options import add_flags, from_values
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name_or_path", metavar="MODEL", help=MODEL_HELP)
     add_flags(parser, EvaluateConfig)
 
 
@@ -22,7 +20,6 @@ def run(flags: dict[str, Any]) -> None:
 
     from gpt_static.inference.evaluation import evaluate
 
-    name_or_path = flags.pop("name_or_path")
     config = from_values(EvaluateConfig, flags)
     bar = Progress(console=Console(stderr=True), transient=True)
     task = bar.add_task("Scoring", total=None)
@@ -33,7 +30,7 @@ def run(flags: dict[str, Any]) -> None:
             bar.start()  # No sooner, because a download draws a bar of its own.
 
     try:
-        score = evaluate(name_or_path, config, show)
+        score = evaluate(config, show)
     finally:
         if bar.live.is_started:
             bar.stop()

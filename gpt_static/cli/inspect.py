@@ -1,44 +1,47 @@
-"""Describe and verify a checkpoint or a run."""
+"""Describe and verify a dataset, a checkpoint or a run."""
 
 import argparse
 import json
+import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpt_static.config.options import add_flags, from_values, option
+from gpt_static.config.inspect import InspectConfig
+from gpt_static.config.options import add_flags, from_values
 from gpt_static.errors import InputError
 
 
-@dataclass(frozen=True)
-class InspectConfig:
-    """Inspection."""
-
-    json: bool = option(False, help="Print one JSON object.")
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", type=Path)
     add_flags(parser, InspectConfig)
 
 
 def run(flags: dict[str, Any]) -> None:
-    path = flags.pop("path")
     config = from_values(InspectConfig, flags)
-    facts = _describe(path)
+    facts = _describe(config)
+    if facts["kind"] != "dataset":
+        for name in flags.keys() - {"path", "json"}:
+            raise InputError(f"--{name} is for datasets, but {config.path} is a {facts['kind']}. Drop the flag.")
     print(json.dumps(facts) if config.json else "\n".join(_lines(facts)))
     if facts["problems"]:
         raise InputError(facts["problems"][0])
 
 
-def _describe(path: Path) -> dict[str, Any]:
+def _describe(config: InspectConfig) -> dict[str, Any]:
+    from gpt_static.config.model import CONFIG_NAMES
+    from gpt_static.data.corpus import find_prefixes
     from gpt_static.inspection.checkpoint import describe_checkpoint
+    from gpt_static.inspection.dataset import describe_datasets
     from gpt_static.inspection.run import describe_run, is_run
 
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    return describe_run(path) if is_run(path) else describe_checkpoint(path)
+    path = Path(config.path)
+    if os.path.isdir(path) and is_run(path):
+        return describe_run(path)
+    folder = path.parent if os.path.isfile(path) else path
+    is_model = any(os.path.isfile(folder / name) for name in CONFIG_NAMES)
+    if is_model and not find_prefixes(config.path, must_exist=False):
+        return describe_checkpoint(path)
+    return describe_datasets(config.path, config)
 
 
 def _lines(facts: Mapping[str, Any], indent: str = "") -> Iterator[str]:
@@ -49,7 +52,7 @@ def _lines(facts: Mapping[str, Any], indent: str = "") -> Iterator[str]:
             yield from _lines(value, indent + "  ")
         elif isinstance(value, list) and any(isinstance(item, str) for item in value):
             yield label
-            yield from (f"{indent}  {item}" for item in value)
+            yield from (f"{indent}  {item!r}" for item in value)
         elif isinstance(value, list):
             yield f"{label} {', '.join(map(str, value)) or 'none'}"
         else:

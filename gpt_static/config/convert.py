@@ -12,8 +12,10 @@ from gpt_static.errors import InputError
 class ConvertConfig:
     """Converting a checkpoint."""
 
-    source: str = option(help="A model's folder or weights file, a hub name, or PaddleNLP's name for its weights.")
-    destination: Path = option(help="The folder to write.")  # noqa: RUF009
+    source: str = option(
+        positional="SRC", help="A model's folder or weights file, a hub name, or PaddleNLP's name for its weights."
+    )
+    destination: Path = option(positional="DST", help="The folder to write.")  # noqa: RUF009
     to: Literal["native", "paddlenlp", "hf"] = option("native", help="The format to write.")
     tokenizer_name_or_path: str | None = option(None, help="The tokenizer to write. Default: the source's, if any.")
     weights_format: Literal["pdparams", "safetensors"] | None = option(

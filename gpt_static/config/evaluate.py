@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpt_static.config.generate import LoadingOptions
+from gpt_static.config.generate import MODEL_HELP, LoadingOptions
 from gpt_static.config.options import option
 from gpt_static.errors import InputError
 
@@ -12,6 +12,7 @@ from gpt_static.errors import InputError
 class EvaluateConfig:
     """Evaluating a model."""
 
+    name_or_path: str = option(positional="MODEL", help=MODEL_HELP)
     text: str | None = option(None, help="Score a file of plain text or JSON Lines.")
     input_dir: str | None = option(None, help="Score a token dataset: its folder or its prefix.")
     last_word: str | None = option(None, help="Score the last word of each line's passage, as LAMBADA does.")

@@ -46,6 +46,7 @@ class SamplingOptions:
 class GenerateConfig:
     """Generating text."""
 
+    name_or_path: str = option(positional="MODEL", help=MODEL_HELP)
     prompt: str | None = option(None, help="The text to continue. By default, the model begins a new document.")
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     model: LoadingOptions = field(default_factory=LoadingOptions)

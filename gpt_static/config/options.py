@@ -24,9 +24,14 @@ def option(
     above: float | None = None,
     below: float | None = None,
     aliases: tuple[str, ...] = (),
+    positional: str | None = None,
 ) -> Any:
-    """Declare a field as a flag of the same name. Without a default, the flag is required."""
-    metadata = {"help": help, "at_least": at_least, "above": above, "below": below, "aliases": aliases}
+    """Declare a field as a flag of the same name. Without a default, the flag is required.
+
+    With `positional`, it is given without a name, and help shows it as that word.
+    """
+    bounds = {"at_least": at_least, "above": above, "below": below}
+    metadata = {"help": help, "aliases": aliases, "positional": positional, **bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -44,6 +49,7 @@ class Option:
     above: float | None
     below: float | None
     aliases: tuple[str, ...]
+    positional: str | None
 
     @property
     def required(self) -> bool:
@@ -118,6 +124,9 @@ def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
     for group in (cls, *groups_of(cls).values()):
         section = parser.add_argument_group((group.__doc__ or "").splitlines()[0].rstrip("."))
         for flag in own_options(group):
+            if flag.positional:
+                parser.add_argument(flag.name, metavar=flag.positional, help=flag.help)
+                continue
             note = " Required." if flag.required else "" if flag.default is None else f" Default: {flag.default}."
             extra: dict[str, Any] = {"nargs": "?", "const": "true"} if flag.kind is bool else {}
             section.add_argument(

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from gpt_static.config.options import from_values, option
 from gpt_static.errors import InputError
 
+DEFAULT_SEQ_LEN = 1024
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -37,9 +39,10 @@ class ModelOptions:
 class FileOptions:
     """Files."""
 
-    input_dir: str = option(help="A folder with token files, or a dataset's prefix.")
+    input_dir: str = option(help='A folder of datasets, one prefix, or weighted prefixes: `"0.3 a 0.7 b"`.')
     output_dir: Path = option(help="Where metrics, logs and checkpoints go.")  # noqa: RUF009
     split: str = option("949,50,1", help="Weights of the training, validation and test parts. 0 turns a part off.")
+    blend: Literal["size", "equal"] = option("size", help="How the datasets of a folder are weighted.")
     resume: str = option(
         "auto", help="`auto` goes on from the newest checkpoint in --output_dir; or `never`; or a checkpoint's path."
     )

@@ -1,19 +1,16 @@
 """Finding and opening the dataset that --input_dir names."""
 
 import os
-import re
 
 import numpy as np
 
-from gpt_static.data import npy_format
+from gpt_static.data import formats
 from gpt_static.data.batches import check_id_range
 from gpt_static.data.metadata import Metadata
 from gpt_static.data.splits import Splits, split_store
-from gpt_static.data.store import TokenStore
+from gpt_static.data.store import Ids, TokenStore
 from gpt_static.errors import InputError
 
-_UNREAD_SUFFIXES = ("_ids.npz", ".idx")
-_SUFFIXES = npy_format.SUFFIXES + _UNREAD_SUFFIXES
 _CHECKED_BLOCKS = 1024
 
 
@@ -28,7 +25,7 @@ class Corpus:
         self.tokenizer = metadata.tokenizer if metadata else None
         self.vocab_size = self.tokenizer.vocab_size if self.tokenizer else None
         self.eos_id = self.tokenizer.eos_id if self.tokenizer else None
-        self._store = store
+        self.store = store
         self._metadata = metadata
         if self.tokens == 0:
             raise InputError(f"The dataset {prefix} holds no tokens. Prepare it again from text that is not empty.")
@@ -38,54 +35,54 @@ class Corpus:
                 "Copy both files again, or prepare the text again."
             )
 
+    @property
+    def ids(self) -> Ids:
+        """Every token, in stored order."""
+        return self.store.ids[self.store.bounds[0] : self.store.bounds[-1]]
+
     def check_ids(self, vocab_size: int) -> None:
         """Refuse ids past the model's vocabulary. A huge file is only sampled; `make_batch` catches the rest."""
         source = f"The dataset {self.prefix}"
         if self._metadata:
             check_id_range(np.array([self._metadata.largest_id]), vocab_size, source)
         else:
-            extremes = [(block.min(), block.max()) for block in self._store.blocks(_CHECKED_BLOCKS)]
+            extremes = [(block.min(), block.max()) for block in self.store.blocks(_CHECKED_BLOCKS)]
             check_id_range(np.array(extremes), vocab_size, source)
 
     def split(self, weights: tuple[float, float, float], seq_len: int, seed: int) -> Splits:
-        return split_store(self._store, weights, seq_len, seed)
+        return split_store(self.store, weights, seq_len, seed)
 
 
 def open_corpus(input_dir: str) -> Corpus:
-    """Open a folder that holds one dataset, a dataset's prefix, or either of its files."""
-    prefix = _find_prefix(os.path.expanduser(input_dir))
-    if not any(os.path.lexists(path) for path in npy_format.paths_of(prefix)):
+    """Open a folder that holds one dataset, a dataset's prefix, or one of its files."""
+    prefixes = find_prefixes(input_dir)
+    if len(prefixes) > 1:
         raise InputError(
-            f"--input_dir: {prefix} is in the .bin/.idx or the single .npz format, which gpt-static cannot read yet. "
-            "Run `gpt-static prepare` on its text."
-        )
-    return Corpus(prefix, *npy_format.read(prefix))
-
-
-def _find_prefix(input_dir: str) -> str:
-    paths = [input_dir, *(input_dir + suffix for suffix in _SUFFIXES)]
-    if os.path.isdir(input_dir):
-        try:
-            paths += [os.path.join(input_dir, name) for name in os.listdir(input_dir) if not name.startswith(".")]
-        except OSError as error:
-            raise InputError(f"Cannot read --input_dir {input_dir}: {error.strerror}.") from None
-    prefixes = sorted(
-        {path.removesuffix(end) for path in paths for end in _SUFFIXES if path.endswith(end) and os.path.isfile(path)}
-    )
-    if len(prefixes) == 1:
-        return prefixes[0]
-    if prefixes:
-        raise InputError(
-            f"--input_dir {input_dir} holds {len(prefixes)} datasets, and a run reads only one. "
+            f"{input_dir} holds {len(prefixes)} datasets, where one is wanted. "
             f"Name it by its prefix, such as {prefixes[-1]}."
         )
-    if os.path.exists(input_dir):
-        problem = "holds no dataset" if os.path.isdir(input_dir) else "is not a dataset"
-    elif re.match(r"\s*\d*\.?\d+\s+\S", input_dir):
-        raise InputError(f"--input_dir {input_dir!r} looks like weighted datasets, and a run reads only one. Name one.")
-    else:
-        problem = "does not exist"
+    return Corpus(prefixes[0], *formats.read(prefixes[0]))
+
+
+def find_prefixes(input_dir: str, *, must_exist: bool = True) -> list[str]:
+    """The dataset that a prefix or file names, or else those of a folder, by name."""
+    input_dir = os.path.expanduser(input_dir)
+    prefixes = _prefixes_among([input_dir, *(input_dir + suffix for suffix in formats.SUFFIXES)])
+    if not prefixes and os.path.isdir(input_dir):
+        try:
+            names = [name for name in os.listdir(input_dir) if not name.startswith(".")]
+        except OSError as error:
+            raise InputError(f"Cannot read {input_dir}: {error.strerror}.") from None
+        prefixes = _prefixes_among([os.path.join(input_dir, name) for name in names])
+    if prefixes or not must_exist:
+        return prefixes
+    problem = "is not a dataset" if os.path.exists(input_dir) else "does not exist"
     raise InputError(
-        f"--input_dir {input_dir} {problem}. Name the folder or the prefix X of the files X_ids.npy and X_idx.npz, "
-        "which `gpt-static prepare` makes from text."
+        f"--input_dir {input_dir} {'holds no dataset' if os.path.isdir(input_dir) else problem}. Name the folder or "
+        "the prefix X of token files such as X_ids.npy and X_idx.npz, which `gpt-static prepare` makes from text."
     )
+
+
+def _prefixes_among(paths: list[str]) -> list[str]:
+    files = filter(os.path.isfile, paths)
+    return sorted({path.removesuffix(end) for path in files for end in formats.SUFFIXES if path.endswith(end)})

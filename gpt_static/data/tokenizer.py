@@ -145,7 +145,7 @@ def load_tokenizer(name_or_path: str) -> Tokenizer:
         return HuggingFaceTokenizer(GPT2, _download(GPT2))
     path = Path(os.path.expanduser(name_or_path))
     if os.path.isfile(path / SPEC_FILE):
-        return _restore(TokenizerSpec.load(path))
+        return restore_tokenizer(TokenizerSpec.load(path))
     if os.path.isfile(path / CPM_FILE) and not os.path.exists(path / "tokenizer.json"):
         return CpmTokenizer(name_or_path, (path / CPM_FILE).read_bytes())
     if os.path.exists(path):
@@ -155,7 +155,7 @@ def load_tokenizer(name_or_path: str) -> Tokenizer:
     return HuggingFaceTokenizer(name_or_path, _download(name_or_path))
 
 
-def _restore(spec: TokenizerSpec) -> Tokenizer:
+def restore_tokenizer(spec: TokenizerSpec) -> Tokenizer:
     if spec.kind == "bytes":
         return ByteTokenizer()
     if spec.kind == "huggingface":

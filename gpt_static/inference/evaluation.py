@@ -11,9 +11,9 @@ from gpt_static.inference.scoring import Score, score_passages, score_windows
 from gpt_static.inference.windows import sliding_windows
 
 
-def evaluate(name_or_path: str, config: EvaluateConfig, progress: Callable[[int, int], None]) -> Score:
+def evaluate(config: EvaluateConfig, progress: Callable[[int, int], None]) -> Score:
     """`progress` is told how many tokens have been scored, and how many will be."""
-    model = Pretrained(name_or_path, config.model.tokenizer, config.model.device)
+    model = Pretrained(config.name_or_path, config.model.tokenizer, config.model.device)
     scores, tokens = _scores(model, config)
     total = Score()
     for score in scores:

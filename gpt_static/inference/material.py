@@ -8,7 +8,6 @@ import numpy as np
 
 from gpt_static.config.evaluate import EvaluateConfig
 from gpt_static.config.prepare import PrepareConfig
-from gpt_static.data import npy_format
 from gpt_static.data.corpus import open_corpus
 from gpt_static.data.readers import Source, find_sources, read_documents
 from gpt_static.data.store import Ids
@@ -48,8 +47,7 @@ def dataset_ids(input_dir: str, model: Pretrained) -> Ids:
                 f"--input_dir {input_dir} was made with the tokenizer {corpus.tokenizer.name}, but the model's is "
                 f"{own.name}. Prepare the text with the model's, or pass it as --text."
             )
-    store, _ = npy_format.read(corpus.prefix)
-    return store.ids[store.bounds[0] : store.bounds[-1]]
+    return corpus.ids
 
 
 def last_word_passages(path: str, config: EvaluateConfig, tokenizer: Tokenizer, length: int) -> list[Passage]:

@@ -1,15 +1,12 @@
 """A trained model's files. Its sizes and tokenizer can be checked against the input before any weight is read."""
 
 import os
-import re
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpt_static.backend.process import start_paddle, untuned_environment
 from gpt_static.checkpoint.origin import open_pretrained
 from gpt_static.checkpoint.tensors import check_shapes
-from gpt_static.config.model import CONFIG_NAMES
 from gpt_static.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from gpt_static.errors import InputError
 from gpt_static.model.families import build_model
@@ -25,7 +22,7 @@ class Pretrained:
         if device not in (None, "cpu", "gpu"):
             raise InputError(f"--device is {device!r}, which gpt-static does not support. Use cpu or gpu.")
         self._device = device
-        self._name = _newest_checkpoint(os.path.expanduser(name_or_path))
+        self._name = os.fspath(name_or_path)
         self._origin = open_pretrained(self._name)
         self.config = self._origin.config
         self._named_tokenizer = None if tokenizer is None else self._fitting(os.fspath(tokenizer))
@@ -71,12 +68,3 @@ class Pretrained:
                 f"{self.config.vocab_size}. Name the one that the model was trained with in --tokenizer."
             )
         return tokenizer
-
-
-def _newest_checkpoint(name: str) -> str:
-    """Of a run folder. Any other name stands for itself."""
-    folder = Path(name)
-    if not os.path.isdir(name) or any((folder / config).is_file() for config in CONFIG_NAMES):
-        return name
-    steps = {int(found[1]): path for path in folder.glob("*") if (found := re.fullmatch(r"model_([0-9]+)", path.name))}
-    return str(steps[max(steps)]) if steps else name

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from gpt_static.checkpoint.native import NativeCheckpoint
+from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.errors import InputError
 from gpt_static.train.metrics import METRICS, read_metrics
-from gpt_static.train.resume import checkpoint_folder, saved_steps
 
 
 def is_run(path: Path) -> bool:

@@ -69,3 +69,5 @@ class Console:
             f"{record.split} at step {record.step}: loss {record.loss:.4f}, perplexity {perplexity:.6g}, "
             f"over {record.tokens:,} tokens"
         )
+        for name, loss in (record.datasets or {}).items():
+            self.say(f"  {name}: loss {loss:.4f}")

@@ -8,16 +8,13 @@ from gpt_static.checkpoint.tensors import check_shapes
 from gpt_static.config.layout import Layout, choose_layout
 from gpt_static.config.model import ModelConfig
 from gpt_static.config.profiler import ProfilerOptions, parse_profiler_options
-from gpt_static.config.train import TrainConfig, parse_split
-from gpt_static.data.corpus import Corpus, open_corpus
-from gpt_static.data.splits import Splits
+from gpt_static.config.train import DEFAULT_SEQ_LEN, TrainConfig, parse_split
+from gpt_static.data.mixture import Blends, Mixture, open_mixture
 from gpt_static.data.tokenizer import has_tokenizer, load_tokenizer
 from gpt_static.data.tokenizer_spec import TokenizerSpec
 from gpt_static.errors import InputError
 from gpt_static.model.families import build_model
 from gpt_static.model.table import Model
-
-_DEFAULT_SEQ_LEN = 1024
 
 
 @dataclass(frozen=True)
@@ -26,8 +23,8 @@ class Job:
     origin: Origin
     model: Model
     layout: Layout
-    corpus: Corpus
-    splits: Splits
+    data: Mixture
+    splits: Blends
     stream: SampleStream
     tokenizer: TokenizerSpec | None
     profiler: ProfilerOptions | None
@@ -41,10 +38,10 @@ def open_job(config: TrainConfig, workers: int | None) -> Job:
     origin = open_model(config.model.model_name_or_path)
     seq_len = sequence_length(config, origin.config)
     layout = choose_layout(origin.config, config.parallel, config.batch, workers)
-    corpus = open_corpus(config.files.input_dir)
-    corpus.check_ids(origin.config.vocab_size)
+    data = open_mixture(config.files.input_dir, config.files.blend)
+    data.check_ids(origin.config.vocab_size)
     sizes = model_config(config, origin.config)
-    model = build_model(sizes if corpus.eos_id is None else replace(sizes, eos_token_id=corpus.eos_id))
+    model = build_model(sizes if data.eos_id is None else replace(sizes, eos_token_id=data.eos_id))
     if origin.weights is not None:
         check_shapes(origin.weights.shapes, model.shapes, config.model.model_name_or_path)
     weights = parse_split(config.files.split)
@@ -54,16 +51,16 @@ def open_job(config: TrainConfig, workers: int | None) -> Job:
         origin,
         model,
         layout,
-        corpus,
-        corpus.split(weights, seq_len, config.loop.seed),
-        SampleStream(corpus.fingerprint, shares, seq_len, config.loop.seed),
-        _tokenizer(config, corpus, origin),
+        data,
+        data.split(weights, seq_len, config.loop.seed),
+        SampleStream(data.fingerprint, shares, seq_len, config.loop.seed),
+        _tokenizer(config, data, origin),
         _profiler(config),
     )
 
 
 def sequence_length(config: TrainConfig, model: ModelConfig) -> int:
-    seq_len = config.model.max_seq_len or min(_DEFAULT_SEQ_LEN, model.max_position_embeddings)
+    seq_len = config.model.max_seq_len or min(DEFAULT_SEQ_LEN, model.max_position_embeddings)
     if seq_len > model.max_position_embeddings:
         raise InputError(
             f"--max_seq_len {seq_len} is longer than the model's {model.max_position_embeddings} positions. "
@@ -88,13 +85,13 @@ def model_config(config: TrainConfig, model: ModelConfig) -> ModelConfig:
     )
 
 
-def _tokenizer(config: TrainConfig, corpus: Corpus, origin: Origin) -> TokenizerSpec | None:
+def _tokenizer(config: TrainConfig, data: Mixture, origin: Origin) -> TokenizerSpec | None:
     """The one that the flag names, or else the dataset's, or else the one that came with the model."""
     name, model = config.model.tokenizer_name_or_path, origin.config
     if name is None:
-        if corpus.tokenizer is None and origin.folder and has_tokenizer(origin.folder):
+        if data.tokenizer is None and origin.folder and has_tokenizer(origin.folder):
             return load_tokenizer(str(origin.folder)).spec
-        return corpus.tokenizer
+        return data.tokenizer
     tokenizer = load_tokenizer(name)
     if tokenizer.vocab_size > model.vocab_size:
         raise InputError(

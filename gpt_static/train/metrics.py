@@ -32,8 +32,7 @@ class Metrics:
         if (entry.split, entry.step) in self._evaluated:
             return
         fields = {"split": entry.split} | {key: value for key, value in vars(entry).items() if value is not None}
-        # JSON has no NaN or infinity.
-        record = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+        record = _finite(fields)
         self._file.write(json.dumps(record) + "\n")
         self._file.flush()
         self._mirror(record, self._dashboards)
@@ -54,11 +53,19 @@ class Metrics:
             values = {key: value for key, value in record.items() if key not in ("split", "step")}
         else:
             self._evaluated.add((record["split"], record["step"]))
-            values = {f"{record['split']}_{key}": value for key, value in record.items() if key.startswith("loss")}
+            values = {f"{record['split']}_loss": record.get("loss")}
+            values |= {f"{record['split']}_loss/{name}": loss for name, loss in record.get("datasets", {}).items()}
         for tag, value in values.items():
             if isinstance(value, int | float):
                 for dashboard in dashboards:
                     dashboard.add(tag, record["step"], float(value))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _rewind(path: Path, step: int) -> bool:

@@ -24,6 +24,8 @@ class EvaluationRecord:
     step: int
     loss: float
     tokens: int
+    datasets: dict[str, float] | None = None
+    """The loss of each, where there are several."""
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,16 @@
 """Which checkpoint a run goes on from, and why it may not."""
 
 import dataclasses
-import re
 from pathlib import Path
 
 from gpt_static.checkpoint.native import NativeCheckpoint, is_native
+from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.checkpoint.tensors import check_shapes
 from gpt_static.config.model import read_model_config
 from gpt_static.errors import InputError
 from gpt_static.train.job import Job
 
 _ELSEWHERE = "use another --output_dir"
-
-
-def checkpoint_folder(output_dir: Path, step: int) -> Path:
-    return output_dir / f"model_{step}"
-
-
-def saved_steps(output_dir: Path) -> list[int]:
-    """The steps of the checkpoints in a run folder, rising."""
-    names = (re.fullmatch(r"model_(0|[1-9][0-9]*)", path.name) for path in output_dir.glob("model_*"))
-    return sorted(int(name[1]) for name in names if name)
 
 
 def find_resume_point(job: Job) -> NativeCheckpoint | None:

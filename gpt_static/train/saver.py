@@ -8,10 +8,10 @@ from pathlib import Path
 from gpt_static.backend.peers import Peers
 from gpt_static.checkpoint import native
 from gpt_static.checkpoint.manifest import Progress
+from gpt_static.checkpoint.run_folder import checkpoint_folder
 from gpt_static.checkpoint.tensors import Piece
 from gpt_static.files import sync, write_json
 from gpt_static.train.job import Job
-from gpt_static.train.resume import checkpoint_folder
 
 _STAGING = ".checkpoint.partial"
 

@@ -13,14 +13,17 @@ from gpt_static.train.job import Job
 
 def describe_run(job: Job, strategy: Strategy, device: Device) -> Iterator[str]:
     yield describe_model(job.model, job.origin.description)
-    yield f"Data: {job.corpus.tokens:,} tokens in {job.corpus.documents:,} document(s), in samples of {job.seq_len}"
+    yield f"Data: {job.data.tokens:,} tokens in {job.data.documents:,} document(s), in samples of {job.seq_len}"
     for name in ("train", "valid", "test"):
         if part := getattr(job.splits, name):
             yield f"  {name}: {part.tokens:,} tokens, {part.samples_per_epoch:,} samples"
+    train, steps, batch = job.splits.train, job.config.loop.max_steps, job.layout.global_batch_size
+    assert train is not None
+    for name, share in train.shares.items() if len(train.parts) > 1 else ():
+        own_epochs = share * steps * batch / train.parts[name].samples_per_epoch
+        yield f"  {name}: {share:.2%} of the samples, {own_epochs:,.2f} epochs"
     yield from job.splits.notes
-    assert job.splits.train is not None
-    steps, batch = job.config.loop.max_steps, job.layout.global_batch_size
-    epochs = steps * batch / job.splits.train.samples_per_epoch
+    epochs = steps * batch / train.samples_per_epoch
     yield f"Schedule: {steps:,} steps of {batch} samples, {steps * batch * job.seq_len:,} tokens, {epochs:,.2f} epochs"
     yield f"Strategy: {strategy}"
     if device.kind == "cpu":
@@ -28,6 +31,8 @@ def describe_run(job: Job, strategy: Strategy, device: Device) -> Iterator[str]:
     else:
         yield f"Device: gpu, compute capability {device.capability}"
     idle = list(idle_flags(job.config, strategy))
+    if job.config.files.blend == "equal" and len(train.parts) == 1:
+        idle.append("--blend (with one dataset)")
     if job.profiler:
         idle += [f"the profiler's {key}" for key in ("sorted_key", "tracer_option") if getattr(job.profiler, key)]
     if idle:

@@ -1,5 +1,6 @@
 """Feeds the engine: the next update, and evaluations on fixed samples."""
 
+import math
 import time
 from dataclasses import replace
 from typing import Literal
@@ -8,9 +9,10 @@ import numpy as np
 
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.data.batches import Batch, make_batch
+from gpt_static.data.blend import Blend
 from gpt_static.data.samples import Samples
 from gpt_static.errors import RunError
-from gpt_static.program.engine import Engine, StepSettings
+from gpt_static.program.engine import Engine, Report, StepSettings
 from gpt_static.train.job import Job
 from gpt_static.train.learning_rate import learning_rate
 from gpt_static.train.loss_scale import LossScaler
@@ -61,18 +63,26 @@ class Trainer:
         return record, Pace(epoch, position // size, tokens, read - started, seconds)
 
     def evaluate(self, split: Literal["valid", "test"], batches: int) -> EvaluationRecord | None:
-        """The loss on the part's first samples: the same ones each time, and none twice."""
-        samples: Samples | None = getattr(self._job.splits, split)
-        if samples is None or not batches:
+        """Each dataset gets its share of the batches, at least one. The loss is their mean, weighted as in training."""
+        blend: Blend | None = getattr(self._job.splits, split)
+        if blend is None or not batches:
             return None
+        scores = {
+            name: self._score(part, math.ceil(blend.shares[name] * batches)) for name, part in blend.parts.items()
+        }
+        losses = {name: score.loss for name, score in scores.items()}
+        loss = sum(blend.shares[name] * losses[name] for name in losses)
+        tokens = round(sum(score.tokens for score in scores.values()))
+        return EvaluationRecord(split, self.progress.step, loss, tokens, losses if len(losses) > 1 else None)
+
+    def _score(self, samples: Samples, batches: int) -> Report:
+        """On the first samples: the same ones each time, and none twice."""
         size = self._job.layout.global_batch_size
         count = min(batches * size, samples.samples_per_epoch)
         reports = [self._engine.evaluate(self._batch(samples, first, count)) for first in range(0, count, size)]
-        tokens = sum(report.tokens for report in reports)
-        loss = sum(report.loss_sum for report in reports) / max(tokens, 1)
-        return EvaluationRecord(split, self.progress.step, loss, round(tokens))
+        return Report(*map(sum, zip(*reports, strict=True)))
 
-    def _batch(self, samples: Samples, first: int, limit: int | None = None) -> Batch:
+    def _batch(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Batch:
         """This replica's share of the global batch from sample `first`. Samples from `limit` on are masked."""
         layout, model = self._job.layout, self._job.model.config
         share = layout.global_batch_size // layout.replicas

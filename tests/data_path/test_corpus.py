@@ -105,8 +105,8 @@ def test_foreign_ids_are_checked_against_the_vocabulary(foreign):
         (["a.txt"], "a.txt", "is not a dataset"),
         (["a_ids.npy", "b_ids.npy"], "", "2 datasets.*prefix"),
         (["a_idx.npz"], "", "a_ids.npy is missing"),
-        (["a.bin", "a.idx"], "", "cannot read yet"),
-        (["a_ids.npz"], "a", "cannot read yet"),
+        (["a.bin", "a.idx"], "", "a.idx"),
+        (["a_ids.npz"], "a", "a_ids.npz"),
     ],
 )
 def test_a_place_without_one_dataset_is_refused(tmp_path, files, name, message):
@@ -114,11 +114,6 @@ def test_a_place_without_one_dataset_is_refused(tmp_path, files, name, message):
         (tmp_path / file).touch()
     with pytest.raises(InputError, match=message):
         open_corpus(str(tmp_path / name))
-
-
-def test_weighted_datasets_are_refused():
-    with pytest.raises(InputError, match="weighted datasets"):
-        open_corpus("0.3 a 0.7 b")
 
 
 @pytest.mark.parametrize(

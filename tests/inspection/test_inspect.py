@@ -2,8 +2,10 @@ import json
 
 import pytest
 
+import gpt_static
 from gpt_static.cli.main import main
-from tests.support.runs import DATA
+from gpt_static.program.engine import Engine
+from tests.support.runs import DATA, write_model
 
 
 def inspect(capsys, *arguments):
@@ -43,3 +45,26 @@ def test_foreign_checkpoints(capsys):
 
 def test_a_missing_path(capsys):
     assert inspect(capsys, "nowhere")[0] == 2
+
+
+def test_a_dataset_shows_the_samples_that_training_reads(workspace, capsys, monkeypatch):
+    text = workspace.folder / "text.txt"
+    text.write_text("".join(f"line number {index}\n" for index in range(200)))
+    prefix = workspace.folder / "lines" / "lines"
+    gpt_static.prepare(input_path=text, output_prefix=prefix, model_name="bytes", doc_separator="line")
+    facts = json.loads(inspect(capsys, prefix.parent, "--json", "--max_seq_len", 16, "--split", "8,1,1")[1].out)
+    assert (facts["documents"], facts["tokens"]) == (200, len(text.read_text()) - 200)
+    assert (facts["document_length"]["min"], facts["document_length"]["max"]) == (13, 15)
+    assert (facts["ids"]["min"], facts["ids"]["max"]) == (ord(" "), ord("u"))
+
+    seen, train = [], Engine.train
+    monkeypatch.setattr(Engine, "train", lambda self, batch, *rest: seen.append(batch) or train(self, batch, *rest))
+    workspace.train(input_dir=prefix, model_name_or_path=write_model(workspace.folder / "m", vocab_size=257))
+    assert facts["samples"] == [bytes(row.tolist()).decode() for row in seen[0].tokens[:2]]
+
+
+def test_a_dataset_too_small_for_a_sample_is_still_described(capsys):
+    status, output = inspect(capsys, DATA / "tokens" / "mmap")
+    assert status == 0
+    assert "documents: 65" in output.out
+    assert "no_samples: --split" in output.out

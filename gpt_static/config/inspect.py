@@ -1,0 +1,24 @@
+"""The flags of `gpt-static inspect`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpt_static.config.options import option
+from gpt_static.config.train import DEFAULT_SEQ_LEN, FileOptions, LoopOptions, parse_split
+
+
+@dataclass(frozen=True)
+class InspectConfig:
+    """Inspection."""
+
+    path: str = option(positional="PATH", help="A run, a checkpoint, or anything that --input_dir takes.")
+    json: bool = option(False, help="Print one JSON object.")
+    samples: int = option(2, at_least=0, help="How many of a dataset's first training samples to show.")
+    tokenizer: str | None = option(None, help="Decodes the samples. By default, the one that made the dataset.")
+    max_seq_len: int = option(DEFAULT_SEQ_LEN, at_least=1, help="As in training, for the samples.")
+    split: str = option(FileOptions.split, help="As in training, for the samples.")
+    blend: Literal["size", "equal"] = option(FileOptions.blend, help="As in training, for the samples.")
+    seed: int = option(LoopOptions.seed, at_least=0, help="As in training, for the samples.")
+
+    def __post_init__(self) -> None:
+        parse_split(self.split)

@@ -1,0 +1,39 @@
+"""One sequence of samples, drawn from several datasets in fixed proportions."""
+
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.data import _blend
+from gpt_static.data.samples import Samples
+
+_LARGEST_PERIOD = 2**60
+
+
+class Blend:
+    """Over any prefix, each dataset is within one sample of its share. Each goes through its own epochs."""
+
+    def __init__(self, parts: Mapping[str, Samples], weights: Sequence[Fraction]) -> None:
+        self.parts = parts
+        shares = [weight / sum(weights) for weight in weights]
+        self.shares = dict(zip(parts, map(float, shares), strict=True))
+        self.tokens = sum(part.tokens for part in parts.values())
+        self.samples_per_epoch = sum(part.samples_per_epoch for part in parts.values())
+        period = min(math.lcm(*(share.denominator for share in shares)), _LARGEST_PERIOD)
+        self._rota = _blend.Rota([max(1, round(share * period)) for share in shares])
+
+    def windows(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """[n] sample numbers to [n, seq_len + 1] ids."""
+        parts = list(self.parts.values())
+        if len(parts) == 1:
+            return parts[0].windows(indices)
+        datasets, numbers = self._rota.locate(indices)
+        grouped = np.concatenate(
+            [parts[dataset].windows(numbers[datasets == dataset]) for dataset in np.unique(datasets)]
+        )
+        windows = np.empty_like(grouped)
+        windows[np.argsort(datasets, kind="stable")] = grouped
+        return windows

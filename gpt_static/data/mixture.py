@@ -1,0 +1,113 @@
+"""The one or more datasets that --input_dir names, and their weights."""
+
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from gpt_static.data.blend import Blend
+from gpt_static.data.corpus import Corpus, find_prefixes, open_corpus
+from gpt_static.errors import InputError
+
+_NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Blends:
+    """A part whose weight in --split is 0 is None. `notes` are lines for the log."""
+
+    train: Blend | None
+    valid: Blend | None
+    test: Blend | None
+    notes: tuple[str, ...]
+
+
+class Mixture:
+    def __init__(self, corpora: Mapping[str, Corpus], weights: Sequence[Fraction] | None) -> None:
+        """Without `weights`, each dataset counts by its training samples."""
+        self.corpora = corpora
+        self.documents = sum(corpus.documents for corpus in corpora.values())
+        self.tokens = sum(corpus.tokens for corpus in corpora.values())
+        self._weights = weights
+        known = [(name, corpus.tokenizer) for name, corpus in corpora.items() if corpus.tokenizer]
+        self.tokenizer = known[0][1] if known else None
+        self.eos_id = self.tokenizer.eos_id if self.tokenizer else None
+        for name, tokenizer in known:
+            first = known[0][1]
+            if (tokenizer.vocab_size, tokenizer.eos_id) != (first.vocab_size, first.eos_id):
+                raise InputError(
+                    f"--input_dir: {known[0][0]} was made with the tokenizer {first.name}, but {name} with "
+                    f"{tokenizer.name}. Prepare them with the same one, or name one dataset by its prefix."
+                )
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the datasets' contents, order and weights."""
+        prints = [corpus.fingerprint for corpus in self.corpora.values()]
+        if len(prints) == 1:
+            return prints[0]
+        shares = [str(weight / sum(self._weights)) for weight in self._weights] if self._weights else ["by size"]
+        return hashlib.sha256(" ".join(prints + shares).encode()).hexdigest()[:32]
+
+    def check_ids(self, vocab_size: int) -> None:
+        for corpus in self.corpora.values():
+            corpus.check_ids(vocab_size)
+
+    def split(self, weights: tuple[float, float, float], seq_len: int, seed: int) -> Blends:
+        """Split each dataset by itself, and blend the parts."""
+        splits, notes = {}, []
+        for name, corpus in self.corpora.items():
+            label = f"{name}: " if len(self.corpora) > 1 else ""
+            try:
+                splits[name] = corpus.split(weights, seq_len, seed)
+            except InputError as error:
+                raise InputError(f"{label}{error}") from None
+            notes += [label + note for note in splits[name].notes]
+        sizes = [Fraction(split.train.samples_per_epoch if split.train else 1) for split in splits.values()]
+
+        def blend(part: str) -> Blend | None:
+            parts = {name: getattr(split, part) for name, split in splits.items()}
+            return None if None in parts.values() else Blend(parts, self._weights or sizes)
+
+        return Blends(blend("train"), blend("valid"), blend("test"), tuple(notes))
+
+
+def open_mixture(input_dir: str, blend: str = "size") -> Mixture:
+    """Open a prefix, every dataset in a folder, or weighted prefixes such as "0.3 a 0.7 b"."""
+    weighted = parse_weighted(input_dir)
+    if weighted is None:
+        corpora = [open_corpus(prefix) for prefix in find_prefixes(input_dir)]
+        return Mixture(_by_name(corpora), [Fraction(1)] * len(corpora) if blend == "equal" else None)
+    if blend == "equal":
+        raise InputError("--blend is equal, but --input_dir gives weights. Drop one of them.")
+    return Mixture(_by_name([open_corpus(path) for _, path in weighted]), [weight for weight, _ in weighted])
+
+
+def parse_weighted(text: str) -> list[tuple[Fraction, str]] | None:
+    """(weight, path) pairs without those of weight 0, or None if `text` is one path."""
+    words = text.split()
+    if len(words) < 2 or not _NUMBER.fullmatch(words[0]) or find_prefixes(text, must_exist=False):
+        return None
+    wanted = 'must be pairs of a weight and a dataset, like "0.3 a 0.7 b". Quote a path that has spaces.'
+    try:
+        words = shlex.split(text)
+    except ValueError:
+        words = []
+    if not words or len(words) % 2 or not all(_NUMBER.fullmatch(word) for word in words[::2]):
+        raise InputError(f"--input_dir {text!r} {wanted}")
+    weights = [Fraction(word) for word in words[::2]]
+    if min(weights) < 0 or not max(weights):
+        raise InputError(f"--input_dir {text!r} needs weights of 0 or more, and one above 0.")
+    return [(weight, path) for weight, path in zip(weights, words[1::2], strict=True) if weight]
+
+
+def _by_name(corpora: Sequence[Corpus]) -> dict[str, Corpus]:
+    """Named by what tells their prefixes apart."""
+    prefixes = [os.path.abspath(corpus.prefix) for corpus in corpora]
+    if len(set(prefixes)) < len(prefixes):
+        raise InputError(f"--input_dir names {max(prefixes, key=prefixes.count)} twice. Add its weights together.")
+    root = os.path.commonpath([os.path.dirname(prefix) for prefix in prefixes])
+    return {os.path.relpath(prefix, root): corpus for prefix, corpus in zip(prefixes, corpora, strict=True)}
