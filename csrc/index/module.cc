@@ -1,7 +1,11 @@
 // The Python face of the sample index. gpt_static/data/_index.pyi documents it.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
+#include <algorithm>
+#include <numeric>
+#include <optional>
 #include <tuple>
 
 #include "shuffle.h"
@@ -39,13 +43,21 @@ Int64s Permute(const Int64s& indices, int64_t size, uint64_t key) {
   return permuted;
 }
 
-Stream BuildStream(const Int64s& bounds, const Int64s& order) {
+// Keeps alive the arrays that the stream points into.
+struct HeldStream : Stream {
+  Int64s bounds, order;
+};
+
+HeldStream BuildStream(const Int64s& bounds, const Int64s& order) {
   const int64_t documents = bounds.size() - 1, count = order.size();
-  py::gil_scoped_release released;
-  return Stream(bounds.data(), documents, order.data(), count);
+  const auto build = [&] {
+    py::gil_scoped_release released;
+    return Stream(bounds.data(), documents, order.data(), count);
+  };
+  return {build(), bounds, order};
 }
 
-Int64s Locate(const Stream& stream, const Int64s& positions) {
+Int64s Locate(const HeldStream& stream, const Int64s& positions) {
   const auto in = positions.unchecked<1>();
   Int64s located({in.size(), py::ssize_t{2}});
   auto out = located.mutable_unchecked<2>();
@@ -57,22 +69,58 @@ Int64s Locate(const Stream& stream, const Int64s& positions) {
 }
 
 // Tries each type of id in turn, because letting pybind11 convert would copy the whole mapped file.
-template <typename Id, typename... Others>
-Int64s Gather(const Stream& stream, const py::array& ids, const Int64s& positions, py::ssize_t length) {
+template <typename Id, typename... Others, typename Position>
+Int64s ReadAs(const HeldStream& stream, const py::array& ids, py::ssize_t rows, py::ssize_t length, Position position) {
   if (!py::isinstance<py::array_t<Id, py::array::c_style>>(ids)) {
-    if constexpr (sizeof...(Others) > 0) return Gather<Others...>(stream, ids, positions, length);
-    throw py::type_error("ids must be contiguous integers in this machine's byte order");
+    if constexpr (sizeof...(Others) > 0) return ReadAs<Others...>(stream, ids, rows, length, position);
+    throw py::type_error("ids must be contiguous numbers in this machine's byte order");
   }
-  const auto in = positions.unchecked<1>();
   const char* bytes = static_cast<const char*>(ids.data());
   const int64_t id_count = ids.size();
-  Int64s windows({in.size(), length});
+  Int64s windows({rows, length});
   int64_t* out = windows.mutable_data();
   {
     py::gil_scoped_release released;
-    for (py::ssize_t i = 0; i < in.size(); ++i) stream.Read<Id>(bytes, id_count, in(i), length, out + i * length);
+    for (py::ssize_t i = 0; i < rows; ++i) stream.Read<Id>(bytes, id_count, position(i), length, out + i * length);
   }
   return windows;
+}
+
+template <typename Position>
+Int64s Read(const HeldStream& stream, const py::array& ids, py::ssize_t rows, py::ssize_t length, Position position) {
+  return ReadAs<uint16_t, int32_t, uint8_t, int8_t, int16_t, uint32_t, int64_t, uint64_t, float, double>(
+      stream, ids, rows, length, position);
+}
+
+Int64s Gather(const HeldStream& stream, const py::array& ids, const Int64s& positions, py::ssize_t length) {
+  const auto in = positions.unchecked<1>();
+  return Read(stream, ids, in.size(), length, [&](py::ssize_t i) { return in(i); });
+}
+
+Int64s Samples(const HeldStream& stream, const py::array& ids, const Int64s& indices, int64_t seq_len, uint64_t key) {
+  if (seq_len < 1 || stream.tokens() <= seq_len) throw std::invalid_argument("the stream holds no sample");
+  const auto in = indices.unchecked<1>();
+  const uint64_t count = (stream.tokens() - 1) / seq_len;
+  const Permutation permutation(count, key);
+  return Read(stream, ids, in.size(), seq_len + 1, [&](py::ssize_t i) { return permutation(in(i) % count) * seq_len; });
+}
+
+py::object BatchArrays(const Int64s& windows, std::optional<int64_t> eos_id, int64_t vocab_size) {
+  const auto in = windows.unchecked<2>();
+  const py::ssize_t rows = in.shape(0), length = in.shape(1) - 1;
+  const int64_t* ids = windows.data();
+  if (std::any_of(ids, ids + in.size(), [=](int64_t id) { return id < 0 || id >= vocab_size; })) return py::none();
+  Int64s tokens({rows, length}), attention({rows, length}), positions({rows, length}), labels({rows, length});
+  py::array_t<float> loss_mask({rows, length});
+  for (py::ssize_t row = 0; length > 0 && row < rows; ++row) {
+    const int64_t* window = ids + row * (length + 1);
+    std::copy_n(window, length, tokens.mutable_data(row));
+    std::copy_n(window + 1, length, labels.mutable_data(row));
+    std::fill_n(attention.mutable_data(row), length, 1);
+    std::iota(positions.mutable_data(row), positions.mutable_data(row) + length, int64_t{0});
+    std::transform(window, window + length, loss_mask.mutable_data(row), [=](int64_t id) { return id != eos_id; });
+  }
+  return py::make_tuple(tokens, loss_mask, attention, positions, labels);
 }
 
 }  // namespace
@@ -81,11 +129,12 @@ PYBIND11_MODULE(_index, module) {
   using py::literals::operator""_a;
   module.def("shuffled", &Shuffled, "size"_a, "key"_a);
   module.def("permute", &Permute, "indices"_a, "size"_a, "key"_a);
-  py::class_<Stream>(module, "Stream")
+  py::class_<HeldStream>(module, "Stream")
       .def(py::init(&BuildStream), "bounds"_a, "order"_a)
       .def("locate", &Locate, "positions"_a)
-      .def("gather", &Gather<uint16_t, int32_t, uint8_t, int8_t, int16_t, uint32_t, int64_t, uint64_t>, "ids"_a,
-           "positions"_a, "length"_a);
+      .def("gather", &Gather, "ids"_a, "positions"_a, "length"_a)
+      .def("samples", &Samples, "ids"_a, "indices"_a, "seq_len"_a, "key"_a);
+  module.def("batch_arrays", &BatchArrays, "windows"_a, "eos_id"_a, "vocab_size"_a);
 }
 
 }  // namespace gpt_static

@@ -1,6 +1,7 @@
 // Seeded permutations. Resumed runs rely on their exact values, so none of this may ever change.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <numeric>
@@ -32,7 +33,16 @@ class Random {
 inline void Shuffle(int64_t* order, int64_t size, uint64_t key) {
   std::iota(order, order + size, int64_t{0});
   Random random(key);
-  for (int64_t last = size - 1; last > 0; --last) std::swap(order[last], order[random.Below(last + 1)]);
+  // Drawing a block of partners before swapping lets their cache misses overlap, and changes no result.
+  std::array<int64_t, 64> partners;
+  for (int64_t last = size - 1; last > 0;) {
+    const int64_t count = std::min<int64_t>(partners.size(), last);
+    for (int64_t i = 0; i < count; ++i) {
+      partners[i] = random.Below(last - i + 1);
+      __builtin_prefetch(order + partners[i], 1);
+    }
+    for (int64_t i = 0; i < count; ++i) std::swap(order[last--], order[partners[i]]);
+  }
 }
 
 // A permutation of 0 .. size - 1 that is computed entry by entry, so that it takes no memory at any size.

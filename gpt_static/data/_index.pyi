@@ -1,4 +1,4 @@
-"""The sample index, built from csrc/index. Every call releases the GIL."""
+"""The sample index, built from csrc/index. Building and reading it release the GIL."""
 
 from typing import Any
 
@@ -20,3 +20,15 @@ class Stream:
 
     def gather(self, ids: NDArray[np.integer[Any]], positions: NDArray[np.int64], length: int) -> NDArray[np.int64]:
         """[n, length]: the tokens from each position on."""
+
+    def samples(
+        self, ids: NDArray[np.integer[Any]], indices: NDArray[np.int64], seq_len: int, key: int
+    ) -> NDArray[np.int64]:
+        """[n, seq_len + 1]: the windows at stride `seq_len` that `permute` puts at `indices % their count`."""
+
+_Int64s = NDArray[np.int64]
+
+def batch_arrays(
+    windows: _Int64s, eos_id: int | None, vocab_size: int
+) -> tuple[_Int64s, NDArray[np.float32], _Int64s, _Int64s, _Int64s] | None:
+    """The fields of a `Batch`, or None if an id is outside the vocabulary."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt_static.data import _index
 from gpt_static.data.store import Ids
 from gpt_static.errors import InputError
 
@@ -33,12 +34,8 @@ def check_id_range(ids: Ids, vocab_size: int, source: str) -> None:
 
 def make_batch(windows: NDArray[np.int64], eos_id: int | None, vocab_size: int) -> Batch:
     """`windows` is [n, seq_len + 1]. No loss is taken where the input token is end-of-text."""
-    check_id_range(windows, vocab_size, "The dataset in --input_dir")
-    tokens = windows[:, :-1].astype(np.int64, order="C")
-    return Batch(
-        tokens=tokens,
-        loss_mask=np.ones(tokens.shape, np.float32) if eos_id is None else (tokens != eos_id).astype(np.float32),
-        attention_mask=np.ones_like(tokens),
-        position_ids=np.tile(np.arange(tokens.shape[1], dtype=np.int64), (len(tokens), 1)),
-        labels=windows[:, 1:].astype(np.int64, order="C"),
-    )
+    arrays = _index.batch_arrays(windows, eos_id, vocab_size)
+    if arrays is None:
+        check_id_range(windows, vocab_size, "The dataset in --input_dir")
+        raise AssertionError("The two checks of the ids disagree.")
+    return Batch(*arrays)

@@ -1,12 +1,20 @@
 """The endless, shuffled sequence of samples over one part of a dataset."""
 
 import hashlib
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpt_static.data import _index
 from gpt_static.data.store import TokenStore
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    number: int
+    stream: _index.Stream
+    sample_key: int
 
 
 class Samples:
@@ -19,27 +27,30 @@ class Samples:
         self._store = store
         self._seq_len = seq_len
         self._seed = seed
-        self._latest: tuple[int, _index.Stream] | None = None
+        self._latest: _Epoch | None = None
 
     def windows(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         """[n] sample numbers, each 0 or more, to [n, seq_len + 1] ids."""
-        epochs, places = np.divmod(indices, self.samples_per_epoch)
-        if (epochs < 0).any():
+        # A step leaves the caches cold, and each NumPy call then costs more than a small batch's copying.
+        epochs = sorted({index // self.samples_per_epoch for index in indices.tolist()})
+        if epochs and epochs[0] < 0:
             raise IndexError("Samples are numbered from 0.")
+        if len(epochs) == 1:
+            return self._windows_in(epochs[0], indices)
         windows = np.empty((len(indices), self._seq_len + 1), np.int64)
-        for epoch in sorted(set(epochs.tolist())):
-            rows = epochs == epoch
-            samples = _index.permute(places[rows], self.samples_per_epoch, self._key("samples", epoch))
-            windows[rows] = self._stream(epoch).gather(self._store.ids, samples * self._seq_len, self._seq_len + 1)
+        for epoch in epochs:
+            rows = indices // self.samples_per_epoch == epoch
+            windows[rows] = self._windows_in(epoch, indices[rows])
         return windows
 
-    def _stream(self, epoch: int) -> _index.Stream:
+    def _windows_in(self, epoch: int, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         # Training only moves forward, so one epoch's index is all that is worth keeping.
         latest = self._latest
-        if latest is None or latest[0] != epoch:
+        if latest is None or latest.number != epoch:
+            latest = self._latest = None  # Frees the old index before the new one is built.
             order = _index.shuffled(self.documents, self._key("documents", epoch))
-            latest = self._latest = (epoch, _index.Stream(self._store.bounds, order))
-        return latest[1]
+            latest = self._latest = _Epoch(epoch, _index.Stream(self._store.bounds, order), self._key("samples", epoch))
+        return latest.stream.samples(self._store.ids, indices, self._seq_len, latest.sample_key)
 
     def _key(self, purpose: str, epoch: int) -> int:
         return int.from_bytes(hashlib.sha256(f"{purpose} {self._seed} {epoch}".encode()).digest()[:8], "little")

@@ -117,7 +117,7 @@ def test_offsets_past_32_bits(tmp_path):
         (IndexError, lambda stream: stream.gather(np.arange(5), np.array([-1]), 1)),
         (IndexError, lambda stream: stream.gather(np.arange(4), np.array([0]), 1)),
         (TypeError, lambda stream: stream.gather(np.arange(10)[::2], np.array([0]), 1)),
-        (TypeError, lambda stream: stream.gather(np.zeros(5), np.array([0]), 1)),
+        (TypeError, lambda stream: stream.gather(np.zeros(5, ">u2"), np.array([0]), 1)),
         (IndexError, lambda _: _index.Stream(np.array([0, 5]), np.array([1]))),
         (ValueError, lambda _: _index.Stream(np.array([5, 0]), np.array([0]))),
         (IndexError, lambda _: _index.permute(np.array([3]), 3, 0)),
