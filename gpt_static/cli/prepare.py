@@ -21,6 +21,11 @@ def run(flags: dict[str, Any]) -> None:
         result = prepare(config, progress)
     dropped = f" Empty documents dropped: {result.empty_documents:,}." if result.empty_documents else ""
     print(f"Wrote {_counts(result.documents, result.tokens)} to {' and '.join(map(str, result.paths))}.{dropped}")
+    if config.skip_bad_lines:
+        first = f" The first was {result.first_skipped}" if result.first_skipped else ""
+        print(f"Bad lines skipped: {result.skipped_lines:,}.{first}")
+    if result.tokenizer_folder:
+        print(f"Saved the new tokenizer. For more text, pass --model_name {result.tokenizer_folder}")
 
 
 def _counts(documents: int, tokens: int) -> str:

@@ -13,16 +13,29 @@ from gpt_static.errors import InputError
 class PrepareConfig:
     """Preparing text."""
 
-    input_path: tuple[str, ...] = option(help="JSON Lines or plain text files, read in the order given.")
-    output_prefix: str = option(help="X, to write X_ids.npy and X_idx.npz.")
-    model_name: str = option(help="The tokenizer: `bytes`, a preset, a hub name, a tokenizer.json or its folder.")
-    tokenizer_name: Literal["AutoTokenizer", "GPTTokenizer"] = option(
-        "AutoTokenizer", help="PaddleNLP's tokenizer class. GPTTokenizer insists that end-of-text is <|endoftext|>."
+    input_path: tuple[str, ...] = option(
+        help="Files, folders or patterns of JSON Lines, JSON arrays, text or Parquet; compressed or in tar archives."
+    )
+    output_prefix: str = option(help="X, to write X_ids.npy and X_idx.npz, or X.bin and X.idx.")
+    model_name: str | None = option(
+        None,
+        help="The tokenizer: `bytes`, a preset, a hub name, a tokenizer.json or a tokenizer's folder. "
+        "Required, unless the input is already ids or --train_tokenizer is given.",
+    )
+    tokenizer_name: Literal["AutoTokenizer", "GPTTokenizer", "GPTChineseTokenizer"] = option(
+        "AutoTokenizer", help="PaddleNLP's tokenizer class, which --model_name must then be of."
+    )
+    train_tokenizer: int | None = option(
+        None,
+        at_least=257,
+        below=1 << 24,
+        help="Train a BPE of this many tokens on the input, use it, and save it in X_tokenizer.",
     )
     data_format: Literal["auto", "JSON", "text"] = option(
-        "auto", help="JSON Lines or plain text; auto goes by each file's extension and first line."
+        "auto", help="JSON or plain text; auto goes by each file's extension and beginning."
     )
-    json_key: str = option("text", help="The key that holds the text in each line of JSON.")
+    json_key: str = option("text", help="The key or Parquet column that holds the text, or a list of ids.")
+    skip_bad_lines: bool = option(False, help="Leave out and count the bad lines of JSON and rows of Parquet.")
     doc_separator: Literal["file", "line", "blank"] = option(
         "file", help="What ends a document in plain text: the file's end, each line, or a blank line."
     )
@@ -30,14 +43,26 @@ class PrepareConfig:
     append_eos: bool = option(False, help="End each document with the end-of-text token.")
     split_sentences: bool = option(False, help="Store each line of a document as a sentence, without its line break.")
     max_doc_num: int | None = option(None, at_least=1, help="Stop after this many documents.")
-    data_impl: Literal["npy"] = option(
-        "npy", help="The format to write. PaddleNLP's mmap and lazy are not written yet."
+    data_impl: Literal["npy", "mmap", "lazy"] = option(
+        "npy", help="The format to write: X_ids.npy and X_idx.npz, or either of PaddleNLP's kinds of X.bin and X.idx."
     )
     workers: int | None = option(None, at_least=1, help="The most threads to tokenize on. Default: every core.")
     log_interval: int = option(10000, at_least=1, help="Documents between lines of progress, when not on a terminal.")
     overwrite: bool = option(False, help="Replace the dataset at --output_prefix if there is one.")
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.model_name is not None or self.train_tokenizer is not None
+
     def __post_init__(self) -> None:
+        if self.train_tokenizer and self.model_name is not None:
+            raise InputError("--train_tokenizer makes a tokenizer, and --model_name names one. Drop one of the two.")
+        if self.model_name is None and self.tokenizer_name != "AutoTokenizer":
+            raise InputError("--tokenizer_name describes --model_name, which is missing. Pass it, or drop this flag.")
+        if not self.has_tokenizer and self.json_key == "text":
+            raise InputError("Missing --model_name, such as gpt2-en or bytes. Or pass --train_tokenizer SIZE.")
+        if not self.has_tokenizer and self.append_eos:
+            raise InputError("--append_eos needs the end-of-text id. Name the tokenizer of the ids with --model_name.")
         if os.path.basename(self.output_prefix) in ("", ".", ".."):
             example = os.path.join(self.output_prefix, "corpus")
             raise InputError(f"--output_prefix {self.output_prefix!r} must end in a file's name, as {example} does.")

@@ -1,13 +1,16 @@
-"""The lines of a text file, whatever encoding and line ends it was saved with."""
+"""The text of a file, whatever encoding and line ends it was saved with."""
 
 import codecs
 import io
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
+from gpt_static.data.sources.containers import Member, open_file
 from gpt_static.errors import InputError
 
 MAX_DOCUMENT_CHARACTERS = 1 << 30
+# A line, an item of a JSON array or a row of Parquet.
+MAX_RECORD_CHARACTERS = 1 << 28
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -17,50 +20,72 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_CONTAINERS = (
-    (b"\x1f\x8b", "gzip"),
-    (b"\x28\xb5\x2f\xfd", "zstd"),
-    (b"\xfd7zXZ", "xz"),
-    (b"PK\x03\x04", "zip"),
-    (b"PAR1\x15", "Parquet"),
-)
-_HEAD_BYTES = 4096
+_BLOCK_BYTES = 1 << 16
 
 
 def read_lines(path: Path, encoding: str) -> Generator[str, None, None]:
+    """Yield the lines of a file, which may be compressed."""
+    with open_file(path) as member:
+        yield from lines_of(member, encoding)
+
+
+def beginning_of(member: Member, encoding: str) -> str:
+    """The first few thousand characters, which stay unread."""
+    return member.head.decode(_choose_encoding(member, encoding), "ignore").removeprefix("\ufeff")
+
+
+def lines_of(member: Member, encoding: str) -> Iterator[str]:
     """Yield lines whose ends are all "\\n". A byte-order mark overrules `encoding`."""
+    encoding = _choose_encoding(member, encoding)
+    text = io.TextIOWrapper(member.stream, encoding)
     count = 0
     try:
-        with path.open("rb") as stream:
-            encoding = _choose_encoding(stream.peek(_HEAD_BYTES)[:_HEAD_BYTES], encoding, path)
-            text = io.TextIOWrapper(stream, encoding)
-            while line := text.readline(MAX_DOCUMENT_CHARACTERS + 1):
-                count += 1
-                if len(line) > MAX_DOCUMENT_CHARACTERS:
-                    raise InputError(f"{path}, line {count}: over {MAX_DOCUMENT_CHARACTERS:,} characters. Split it.")
-                # Files that were joined keep a mark at each seam.
-                yield line.removeprefix("\ufeff")
-    except OSError as error:
-        raise InputError(f"Cannot read --input_path {path}: {error.strerror}.") from None
+        while line := text.readline(MAX_RECORD_CHARACTERS + 1):
+            count += 1
+            if len(line) > MAX_RECORD_CHARACTERS:
+                raise InputError(f"{member.name}, line {count}: over {MAX_RECORD_CHARACTERS:,} characters. Split it.")
+            # Files that were joined keep a mark at each seam.
+            yield line.removeprefix("\ufeff")
     except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):  # The decoder works on blocks, and so runs ahead of the lines.
-            count += error.object[: error.start].decode(encoding, "ignore").count("\n")
-        raise InputError(
-            f"{path}, line {count + 1}: not valid {encoding}. Name the file's encoding, as in --encoding gb18030 or "
-            "--encoding cp1252, or save it as UTF-8."
-        ) from None
+        raise _undecodable(member, encoding, count, error) from None
 
 
-def _choose_encoding(head: bytes, default: str, path: Path) -> str:
+def blocks_of(member: Member, encoding: str) -> Iterator[str]:
+    """Yield the same text as `lines_of` in pieces of bounded size, however long or short the lines are."""
+    encoding = _choose_encoding(member, encoding)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    count, begins_line, ended = 0, True, False
+    while not ended:
+        content = member.stream.read(_BLOCK_BYTES)
+        ended = not content
+        try:
+            block = decoder.decode(content, ended)
+        except UnicodeError as error:
+            raise _undecodable(member, encoding, count, error) from None
+        if block:
+            count += block.count("\n")
+            yield (block.removeprefix("\ufeff") if begins_line else block).replace("\n\ufeff", "\n")
+            begins_line = block.endswith("\n")
+
+
+def _undecodable(member: Member, encoding: str, lines_read: int, error: UnicodeError) -> InputError:
+    if isinstance(error, UnicodeDecodeError):  # The decoder works on blocks, and so runs ahead of the lines.
+        lines_read += error.object[: error.start].decode(encoding, "ignore").count("\n")
+    return InputError(
+        f"{member.name}, line {lines_read + 1}: not valid {encoding}. Name the file's encoding, as in "
+        "--encoding gb18030 or --encoding cp1252, or save it as UTF-8."
+    )
+
+
+def _choose_encoding(member: Member, default: str) -> str:
+    head = member.head
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
-    for magic, name in _CONTAINERS:
-        if head.startswith(magic):
-            raise InputError(f"{path} is a {name} file. Unpack it to JSON Lines or plain text first.")
     # NUL is valid UTF-8, so UTF-16 without a mark would otherwise pass for text. A stray NUL is let through.
     if head.decode(default, "ignore").count("\0") > 2 + len(head) // 100:
         raise InputError(
-            f"{path} is full of NUL bytes, so it is not {default} text. If it is UTF-16, pass --encoding utf-16-le."
+            f"{member.name} is full of NUL bytes, so it is not {default} text. "
+            "If it is UTF-16, pass --encoding utf-16-le; if it is not text, leave it out."
         )
     return default

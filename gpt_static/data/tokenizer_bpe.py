@@ -29,10 +29,17 @@ def _tokenizer_json(
 
 
 def bytes_as_json() -> bytes:
-    """The `bytes` tokenizer, as a BPE without merges. GPT-2 spells invisible bytes with characters from 256 on."""
+    """The `bytes` tokenizer, as a BPE without merges."""
+    return merges_as_json([])
+
+
+def merges_as_json(merges: Sequence[tuple[bytes, bytes]]) -> bytes:
+    """The 256 bytes, a token for each merge, and end-of-text. GPT-2 spells invisible bytes from character 256 on."""
     invisible = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-    vocabulary = {chr(256 + invisible.index(byte) if byte in invisible else byte): byte for byte in range(256)}
-    return _tokenizer_json(vocabulary | {END_OF_TEXT: 256}, [], {END_OF_TEXT: 256})
+    letters = [chr(256 + invisible.index(byte) if byte in invisible else byte) for byte in range(256)]
+    pairs = [["".join(letters[byte] for byte in half) for half in merge] for merge in merges]
+    vocabulary = {token: index for index, token in enumerate([*letters, *map("".join, pairs), END_OF_TEXT])}
+    return _tokenizer_json(vocabulary, [" ".join(pair) for pair in pairs], {END_OF_TEXT: vocabulary[END_OF_TEXT]})
 
 
 def vocabulary_as_json(folder: Path) -> bytes:

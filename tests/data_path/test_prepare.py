@@ -112,7 +112,7 @@ def test_the_id_width_follows_the_vocabulary(tmp_path, vocab_size, dtype):
     ("content", "name", "flags", "message"),
     [
         (GOOD + '\n{"text": ', "in.jsonl", {}, "in.jsonl, line 3: not valid JSON"),
-        ('[\n{"text": "a"}\n]', "in.json", {}, "line 1: .*JSON array"),
+        ('[\n{"text": "a"}\n', "in.json", {}, "line 3: .*array needs"),
         ('"a"', "in.jsonl", {}, "not an object"),
         ('{"body": "a"}', "in.jsonl", {}, "line 1: no key 'text' among .'body'.*--json_key"),
         ('{"text": null}', "in.jsonl", {}, "null, not a string"),
@@ -120,18 +120,18 @@ def test_the_id_width_follows_the_vocabulary(tmp_path, vocab_size, dtype):
         pytest.param('{"a":' * 200_000, "in.jsonl", {}, "nested too deeply", id="deep"),
         pytest.param(b"line\n" * 5000 + b"\xc9\xee", "in.txt", {}, "line 5001: not valid utf-8.*--encoding", id="gbk"),
         ("some text".encode("utf-16-le"), "in.txt", {}, "--encoding utf-16-le"),
-        (gzip.compress(b"a", mtime=0), "in.jsonl.gz", {}, "gzip"),
+        (gzip.compress(b"a", mtime=0)[:-4], "in.jsonl.gz", {}, "cut short"),
         (GOOD, "in.txt", {}, "--data_format"),
         ("", "in.jsonl", {}, "holds no text"),
         (" \n", "in.txt", {}, "holds no text"),
         ("a", "in.txt", {"json_key": "body"}, "--json_key is for JSON"),
         (GOOD, "in.jsonl", {"doc_separator": "line"}, "--doc_separator is for plain text"),
         (GOOD, "in.jsonl", {"input_path": "absent.txt"}, "absent.txt does not exist"),
-        (GOOD, "in.jsonl", {"input_path": "."}, "is a folder"),
+        (GOOD, "in.jsonl", {"input_path": "*.gz"}, "matches no file"),
         (GOOD, "in.jsonl", {"output_prefix": "out/"}, "must end in a file's name"),
         (GOOD, "in.jsonl", {"output_prefix": "in.jsonl/x"}, "Cannot write to --output_prefix"),
         (GOOD, "in.jsonl", {"encoding": "hex"}, "--encoding hex is unknown"),
-        (GOOD, "in.jsonl", {"data_impl": "mmap"}, "--data_impl"),
+        (GOOD, "in.jsonl", {"data_impl": "other"}, "--data_impl"),
         (GOOD, "in.jsonl", {"tokenizer_name": "GPTTokenizer"}, "not a GPTTokenizer"),
     ],
 )
@@ -142,11 +142,15 @@ def test_bad_input_is_refused_and_leaves_no_file(run, tmp_path, monkeypatch, con
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [name]
 
 
-@pytest.mark.parametrize(("content", "message"), [("a" * 11, "line 1: over 10"), ("abc\n" * 3, "--doc_separator")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(GOOD, "line 1: over 10"), (f"[{GOOD}]", "record is over 10"), ("abc\n" * 3, "--doc_separator")],
+)
 def test_an_oversized_document_is_refused(run, monkeypatch, content, message):
+    monkeypatch.setattr(text_file, "MAX_RECORD_CHARACTERS", 10)
     monkeypatch.setattr(text_file, "MAX_DOCUMENT_CHARACTERS", 10)
     with pytest.raises(InputError, match=message):
-        run(content, "in.txt")
+        run(gzip.compress(content.encode()), "in.gz")
 
 
 def test_a_dataset_is_replaced_only_on_request_and_success(run, tmp_path):

@@ -1,0 +1,1 @@
+"""Finding, unpacking and parsing the files that people keep corpora in."""
