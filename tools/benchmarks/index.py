@@ -66,15 +66,16 @@ def compare_index(folder: Path, peer_python: str, documents: int, rounds: int) -
 
 def time_start(folder: Path, documents: int, tokens: int) -> None:
     """The .bin is sparse, so this leaves out a disk's time for the blocks that are checked."""
-    length = tokens // documents
-    with (folder / "huge.bin").open("wb") as stream:
+    length, data = tokens // documents, folder / "data"
+    data.mkdir()
+    with (data / "huge.bin").open("wb") as stream:
         stream.truncate(2 * length * documents)
-    with (folder / "huge.idx").open("wb") as stream:
+    with (data / "huge.idx").open("wb") as stream:
         stream.write(struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, 8, documents, documents + 1))
         stream.write(np.full(documents, length, np.int32).data)
         stream.write(np.arange(0, 2 * length * documents, 2 * length).data)
         stream.write(np.arange(documents + 1).data)
-    command = our_command(SHAPES["tiny"], folder, folder / "huge_run", input_dir=folder / "huge")
+    command = our_command(SHAPES["tiny"], folder, folder / "huge_run", input_dir=data)
     with contextlib.closing(Trainer(command)) as trainer:
         print(
             f"First step on {length * documents:,} tokens in {documents:,} documents: "
@@ -86,8 +87,9 @@ def time_reading(folder: Path, steps: int = 120, warm_up: int = 20) -> None:
     command = our_command(SHAPES["tiny"], folder, folder / "run", max_steps=steps)
     log = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     costs = re.findall(r"avg_reader_cost: ([\d.]+) sec, avg_batch_cost: ([\d.]+)", log)
-    reading, step = np.array(costs[warm_up:], float).mean(axis=0)
-    print(f"Reading at {SHAPES['tiny']}: {1000 * reading:.3f} ms of {1000 * step:.1f} ms, {reading / step:.2%}")
+    for average in (np.mean, np.median):
+        reading, step = 1000 * average(np.array(costs[warm_up:], float), axis=0)
+        print(f"Reading at {SHAPES['tiny']}, {average.__name__}: {reading:.3f} of {step:.1f} ms, {reading / step:.2%}")
 
 
 def main() -> None:
