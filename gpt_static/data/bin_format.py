@@ -133,7 +133,7 @@ def _read_metadata(path: Path, store: TokenStore) -> Metadata:
     return metadata
 
 
-def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec, layout: str) -> None:
+def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, layout: str) -> None:
     """Stream documents, each a list of sentences, to disk. Existing files stay until all new ones are complete."""
     ids_path, index_path, metadata_path = paths_of(prefix)
     write_index = _write_mmap if layout == "mmap" else _write_lazy

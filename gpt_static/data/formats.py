@@ -47,7 +47,7 @@ def paths_of(prefix: str, data_impl: DataImpl) -> tuple[Path, ...]:
     return npy_format.paths_of(prefix) if data_impl == "npy" else bin_format.paths_of(prefix)
 
 
-def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec, data_impl: DataImpl) -> None:
+def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, data_impl: DataImpl) -> None:
     """Stream documents, each a list of sentences' ids, to `paths_of`. Files there stay until the new are complete.
 
     A prefix that another format uses is refused before the first document is asked for.

@@ -41,7 +41,7 @@ def read(prefix: str) -> tuple[TokenStore, Metadata | None]:
     return TokenStore(ids, bounds), token_files.metadata_in(arrays, index_path) if ours else None
 
 
-def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec) -> None:
+def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None) -> None:
     """Stream documents, each a list of sentences, to disk. Existing files stay until both new ones are complete."""
     ids_path, index_path = paths_of(prefix)
     dtype = token_files.id_type(tokenizer)

@@ -96,8 +96,8 @@ def document_bounds(sentences: NDArray[np.int64], docs: Ids | None, source: str)
     return sentences[docs]
 
 
-def id_type(tokenizer: TokenizerSpec) -> np.dtype[Any]:
-    return np.dtype("<u2" if tokenizer.vocab_size < 65535 else "<i4")
+def id_type(tokenizer: TokenizerSpec | None) -> np.dtype[Any]:
+    return np.dtype("<u2" if tokenizer and tokenizer.vocab_size < 65535 else "<i4")
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +110,7 @@ class Written:
     metadata: dict[str, Any]
 
 
-def write_ids(stream: IO[bytes], documents: Documents, tokenizer: TokenizerSpec) -> Written:
+def write_ids(stream: IO[bytes], documents: Documents, tokenizer: TokenizerSpec | None) -> Written:
     """Append the ids of documents, each a list of sentences, to a file that is open for reading too."""
     dtype, start = id_type(tokenizer), stream.tell()
     lens, docs = array("i"), array("q", [0])

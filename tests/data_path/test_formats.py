@@ -225,3 +225,10 @@ def test_a_changed_byte_is_refused_by_name_or_loses_no_token(tokens_dir, tmp_pat
     else:
         assert store.tokens == len(store.ids) == tokens
         assert (np.diff(store.bounds) >= 0).all()
+
+
+@pytest.mark.parametrize("impl", IMPLS)
+def test_ids_without_a_tokenizer_are_written_as_int32(tmp_path, impl):
+    formats.write(str(tmp_path / "x"), [[np.array([1, 70000])]], None, impl)
+    store, metadata = formats.read(str(tmp_path / "x"))
+    assert (store.ids.tolist(), store.ids.dtype, metadata.tokenizer) == ([1, 70000], np.int32, None)
