@@ -109,7 +109,8 @@ class DocumentReader:
         if data_format == "parquet":
             records = parquet_records(member, config.json_key)
         elif _SPREAD_START.match(text_file.beginning_of(member, config.encoding)):
-            records = json_records.spread_records(text_file.blocks_of(member, config.encoding), member.name)
+            blocks = text_file.blocks_of(member, config.encoding)
+            records = json_records.spread_records(blocks, member.name, text_file.MAX_RECORD_CHARACTERS)
         else:
             records = json_records.line_records(text_file.lines_of(member, config.encoding))
         for number, record in records:

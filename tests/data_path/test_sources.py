@@ -151,4 +151,4 @@ VALUES = st.recursive(
 def test_an_array_reads_the_same_wherever_blocks_cut_it(values, size, indent):
     text = json.dumps(values, indent=indent)
     blocks = (text[start : start + size] for start in range(0, len(text), size))
-    assert [value for _, value in spread_records(blocks, "in.json")] == values
+    assert [value for _, value in spread_records(blocks, "in.json", 10**6)] == values

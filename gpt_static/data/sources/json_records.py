@@ -8,7 +8,6 @@ from typing import Any
 
 import orjson
 
-from gpt_static.data import text_file
 from gpt_static.errors import InputError
 
 MAX_NESTING = 200
@@ -61,9 +60,9 @@ def is_too_deep(record: dict[str, Any], ignored_key: str) -> bool:
     return True
 
 
-def spread_records(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
+def spread_records(blocks: Iterator[str], name: str, max_characters: int) -> Iterator[tuple[int, Any]]:
     """The items of arrays, and objects that span lines, each after the number of its first line."""
-    cursor = _Cursor(blocks, name)
+    cursor = _Cursor(blocks, name, max_characters)
     while cursor.peek():
         if not cursor.take("["):
             yield cursor.value()
@@ -78,8 +77,8 @@ def spread_records(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any]
 class _Cursor:
     """A place in a stream of JSON, holding little more of it than one value."""
 
-    def __init__(self, blocks: Iterator[str], name: str) -> None:
-        self._blocks, self._name = blocks, name
+    def __init__(self, blocks: Iterator[str], name: str, max_characters: int) -> None:
+        self._blocks, self._name, self._max_characters = blocks, name, max_characters
         self._text, self._at, self._line = "", 0, 1
         self._decoder = json.JSONDecoder()
 
@@ -124,8 +123,8 @@ class _Cursor:
         self._at = position
 
     def _check_size(self, characters: int) -> None:
-        if characters > text_file.MAX_RECORD_CHARACTERS:
-            raise self.refusal(f"one record is over {text_file.MAX_RECORD_CHARACTERS:,} characters. Split it")
+        if characters > self._max_characters:
+            raise self.refusal(f"one record is over {self._max_characters:,} characters. Split it")
 
     def _read_more(self) -> bool:
         """Double what is held, so that parsing a long value again and again takes linear time in all."""
@@ -135,7 +134,7 @@ class _Cursor:
         for block in self._blocks:
             parts.append(block)
             size += len(block)
-            if size > min(2 * held, text_file.MAX_RECORD_CHARACTERS + _CUT_CHARACTERS):
+            if size > min(2 * held, self._max_characters + _CUT_CHARACTERS):
                 break
         if parts:
             self._text, self._at = "".join([self._text[self._at :], *parts]), 0
