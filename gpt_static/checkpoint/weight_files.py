@@ -21,6 +21,8 @@ def find_weights(folder: Path) -> Path | None:
             return folder / name
     for pattern in _OTHER:
         for path in sorted(folder.glob(pattern)):
+            if path.suffix == ".bin" and path.with_suffix(".idx").exists():
+                continue  # Token files.
             raise InputError(
                 f"{path} holds weights under a name or in a format that gpt-static does not read by itself. "
                 "If it is a whole model as .pdparams or .safetensors, name the file; for random weights, "

@@ -14,9 +14,9 @@ from gpt_static.data.tokenizer import Tokenizer
 from gpt_static.errors import InputError
 
 # A batch is large enough to keep every core busy, and small enough to add little memory.
-_BATCH_CHARACTERS = 1 << 22
+_BATCH_CHARACTERS = 1 << 21
 _BATCH_DOCUMENTS = 8192
-_BATCHES_AT_ONCE = 2
+_BATCHES_AT_ONCE = 4
 
 
 class Encoder:
@@ -30,7 +30,8 @@ class Encoder:
 
     def encode(self, documents: Iterator[Document]) -> Generator[list[Ids], None, None]:
         pending: deque[tuple[int, Future[list[list[Ids]]]]] = deque()
-        with ThreadPoolExecutor(1) as background:
+        # A second batch keeps the cores busy while Python hands over the first. --workers must see only one.
+        with ThreadPoolExecutor(1 if self._config.workers else 2) as background:
             while True:
                 while len(pending) < _BATCHES_AT_ONCE:
                     if not (batch := self._next_batch(documents, sum(size for size, _ in pending))):

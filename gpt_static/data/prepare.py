@@ -13,7 +13,7 @@ from gpt_static.data.encoder import Encoder
 from gpt_static.data.readers import DocumentReader, Source, find_sources, read_documents
 from gpt_static.data.store import Ids
 from gpt_static.data.tokenizer import Tokenizer, load_tokenizer
-from gpt_static.data.tokenizer_spec import SPEC_FILE, UnknownTokenizer
+from gpt_static.data.tokenizer_spec import SPEC_FILE
 from gpt_static.data.tokenizer_training import train_tokenizer
 from gpt_static.errors import InputError, RunError
 
@@ -64,7 +64,7 @@ def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareR
     folder = paths[0].parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        formats.write(prefix, documents(), tokenizer.spec if tokenizer else UnknownTokenizer(), config.data_impl)
+        formats.write(prefix, documents(), tokenizer.spec if tokenizer else None, config.data_impl)
         if trained and tokenizer:
             tokenizer.spec.save(trained)
     except OSError as error:

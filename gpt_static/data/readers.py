@@ -105,17 +105,19 @@ class DocumentReader:
                 raise InputError(f"{member.name} is plain text, which needs a tokenizer. Pass --model_name.")
             yield from map(str.strip, _plain_texts(member, config))
             return
-        records: Iterator[tuple[int, Any]]
+        records: Iterator[tuple[int, Any, bool]]
         if data_format == "parquet":
-            records = parquet_records(member, config.json_key)
+            records = ((*numbered, False) for numbered in parquet_records(member, config.json_key))
         elif _SPREAD_START.match(text_file.beginning_of(member, config.encoding)):
             blocks = text_file.blocks_of(member, config.encoding)
-            records = json_records.spread_records(blocks, member.name, text_file.MAX_RECORD_CHARACTERS)
+            spread = json_records.spread_records(blocks, member.name, text_file.MAX_RECORD_CHARACTERS)
+            records = ((*numbered, False) for numbered in spread)
         else:
-            records = json_records.line_records(text_file.lines_of(member, config.encoding))
-        for number, record in records:
+            lines = text_file.lines_for_json(member, config.encoding)
+            records = json_records.line_records(lines, lambda line, number: text_file.decoded(line, member, number))
+        for number, record, is_unicode in records:
             try:
-                yield self._document(record)
+                yield self._document(record, is_unicode)
             except InputError as error:
                 problem = f"{member.name}, {'row' if data_format == 'parquet' else 'line'} {number}: {error}."
                 if not config.skip_bad_lines:
@@ -123,7 +125,7 @@ class DocumentReader:
                 self.skipped_lines += 1
                 self.first_skipped = self.first_skipped or problem
 
-    def _document(self, record: Any) -> Document:
+    def _document(self, record: Any, is_unicode: bool) -> Document:
         key = self._config.json_key
         if not isinstance(record, dict):
             if isinstance(record, json_records.Unreadable):
@@ -143,7 +145,7 @@ class DocumentReader:
             raise InputError(f"{key!r} is text, which needs a tokenizer. Pass --model_name")
         if len(value) > text_file.MAX_RECORD_CHARACTERS:
             raise InputError(f"over {text_file.MAX_RECORD_CHARACTERS:,} characters. Split it")
-        if not value.isascii():
+        if not (is_unicode or value.isascii()):
             try:
                 value.encode()
             except UnicodeEncodeError as error:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -48,6 +49,31 @@ def lines_of(member: Member, encoding: str) -> Iterator[str]:
             yield line.removeprefix("\ufeff")
     except UnicodeError as error:
         raise _undecodable(member, encoding, count, error) from None
+
+
+def lines_for_json(member: Member, encoding: str) -> Iterator[str | bytes]:
+    """As `lines_of`, but UTF-8 stays undecoded: a JSON parser wants the bytes, and decoding is most of the cost.
+
+    Whoever cannot parse such a line passes it to `decoded`.
+    """
+    encoding = _choose_encoding(member, encoding)
+    if codecs.lookup(encoding).name != "utf-8" or re.search(rb"\r[^\n]", member.head):
+        yield from lines_of(member, encoding)
+        return
+    for number, line in enumerate(iter(lambda: member.stream.readline(MAX_RECORD_CHARACTERS + 1), b""), 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise InputError(f"{member.name}, line {number}: over {MAX_RECORD_CHARACTERS:,} bytes. Split it.")
+        yield line
+
+
+def decoded(line: str | bytes, member: Member, number: int) -> list[str]:
+    """The lines that one of `lines_for_json` holds: more than one, if lone carriage returns part them."""
+    if isinstance(line, str):
+        return [line]
+    try:
+        return [part.decode().removeprefix("\ufeff") for part in line.splitlines()]
+    except UnicodeError as error:
+        raise _undecodable(member, "utf-8", number - 1, error) from None
 
 
 def blocks_of(member: Member, encoding: str) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What the token formats share: checks that name the damaged file, and streaming ids to disk."""
 
+import os
 import struct
 import tokenize
 import zipfile
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ from gpt_static.errors import InputError
 
 Documents = Iterable[Sequence[Ids]]
 FIX = "Copy the dataset's files again, or prepare the text again."
+_WRITE_TOKENS = 1 << 18
 # NumPy parses a header as Python source and trusts its shape, so damage surfaces in many forms.
 _DAMAGE = (
     ValueError,
@@ -114,18 +116,48 @@ def write_ids(stream: IO[bytes], documents: Documents, tokenizer: TokenizerSpec 
     """Append the ids of documents, each a list of sentences, to a file that is open for reading too."""
     dtype, start = id_type(tokenizer), stream.tell()
     lens, docs = array("i"), array("q", [0])
+    waiting: list[Ids] = []
+    largest_id = held = 0
+
+    def flush() -> int:
+        block = np.concatenate(waiting, dtype=dtype, casting="unsafe")
+        waiting.clear()
+        stream.write(block.data)
+        return int(block.max(initial=0))
+
     for sentences in documents:
-        for sentence in sentences:
-            stream.write(sentence.astype(dtype).data)
-            lens.append(len(sentence))
+        waiting += sentences
+        lens.extend(map(len, sentences))
         docs.append(len(lens))
+        held += sum(map(len, sentences))
+        if held >= _WRITE_TOKENS:
+            largest_id, held = max(largest_id, flush()), 0
+    largest_id = max(largest_id, flush()) if waiting else largest_id
     offsets = sentence_bounds(np.asarray(lens), "The new index")
     if offsets[-1] == 0:
         raise InputError("The input holds no tokens. Name files that hold text.")
-    # One pass over the file costs less than a NumPy call for each short document.
-    stream.seek(start)
-    largest_id = max(int(np.frombuffer(block, dtype).max()) for block in iter(lambda: stream.read(1 << 20), b""))
-    store = TokenStore(np.memmap(stream, dtype, "r", start), offsets[np.asarray(docs)])
+    stream.flush()
+    store = TokenStore(cast(Ids, _Unmapped(stream, dtype, start, int(offsets[-1]))), offsets[np.asarray(docs)])
     pieces = Metadata(tokenizer, largest_id, store.fingerprint()).to_pieces()
     metadata = {name: np.frombuffer(piece, np.uint8) for name, piece in pieces.items()}
     return Written(np.asarray(lens), offsets, np.asarray(docs), metadata)
+
+
+@dataclass(frozen=True)
+class _Unmapped:
+    """Ids in a file, by slices. Mapping it would add the pages around each slice to this process's memory."""
+
+    stream: IO[bytes]
+    dtype: np.dtype[Any]
+    start: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, part: slice) -> Ids:
+        first, last, _ = part.indices(self.count)
+        width = self.dtype.itemsize
+        return np.frombuffer(
+            os.pread(self.stream.fileno(), (last - first) * width, self.start + first * width), self.dtype
+        )

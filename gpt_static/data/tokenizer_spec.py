@@ -64,13 +64,3 @@ class TokenizerSpec:
         eos_id = None if record["eos_id"] is None else int(record["eos_id"])
         files = {name: read(name) for name in record["files"]}
         return cls(str(record["name"]), str(record["kind"]), int(record["vocab_size"]), eos_id, files)
-
-
-class UnknownTokenizer(TokenizerSpec):
-    """Stands for the tokenizer of ids that came ready-made. It allows any int32, and is false, so is not recorded."""
-
-    def __init__(self) -> None:
-        super().__init__("unknown", "unknown", 1 << 31, None)
-
-    def __bool__(self) -> bool:
-        return False

@@ -86,7 +86,8 @@ class Trainer:
         """This replica's share of the global batch from sample `first`. Samples from `limit` on are masked."""
         layout, model = self._job.layout, self._job.model.config
         share = layout.global_batch_size // layout.replicas
-        indices = first + self._engine.worker.rings.replica * share + np.arange(share)
+        start = first + self._engine.worker.rings.replica * share
+        indices = np.arange(start, start + share)
         batch = make_batch(samples.windows(indices), model.eos_token_id, model.vocab_size)
         if limit is not None:
             batch.loss_mask[indices >= limit] = 0

@@ -1,4 +1,4 @@
-"""Make a small Hugging Face GPT-2 in argv[1], train it on the batches in argv[2], and print losses and gradient norms."""
+"""Make a small GPT-2 in argv[1], train it on the batches in argv[2], and print losses and gradient norms."""
 
 import json
 import sys

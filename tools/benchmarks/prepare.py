@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -46,10 +48,14 @@ def texts_in(folder: Path, megabytes: int) -> Iterator[str]:
 def time_bare(description: str, texts: list[str]) -> float:
     """Texts in memory to encodings that are thrown away, on a tokenizer whose cache is as cold as `prepare`'s."""
     tokenizer = tokenizers.Tokenizer.from_str(description).compile()
-    started = time.perf_counter()
+    seconds = 0.0
     for start in range(0, len(texts), BATCH_DOCUMENTS):
-        tokenizer.encode_batch([*texts[start : start + BATCH_DOCUMENTS]], add_special_tokens=False)
-    return time.perf_counter() - started
+        # New strings, as any caller has: Python would keep the UTF-8 that an earlier turn asked of these.
+        batch: list[Any] = [text.encode().decode() for text in texts[start : start + BATCH_DOCUMENTS]]
+        started = time.perf_counter()
+        tokenizer.encode_batch(batch, add_special_tokens=False)
+        seconds += time.perf_counter() - started
+    return seconds
 
 
 def time_prepare(path: Path, model_name: str) -> tuple[float, float]:
@@ -74,6 +80,7 @@ def main() -> None:
         once.write_bytes(content)
         with tenfold.open("wb") as stream:
             stream.writelines([content] * 10)
+        os.sync()  # Or the disk would still be taking the input while the output is timed.
         rounds = [(time_bare(description, texts), *time_prepare(once, flags.model_name)) for _ in range(flags.rounds)]
         long_bare = time_bare(description, texts * 10)
         long_seconds, long_peak = time_prepare(tenfold, flags.model_name)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,14 +24,22 @@ class Unreadable:
     problem: str
 
 
-def line_records(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """Each record, after the number of its line."""
-    for number, line in enumerate(lines, 1):
+def line_records(
+    lines: Iterator[str | bytes], decode: Callable[[str | bytes, int], list[str]]
+) -> Iterator[tuple[int, Any, bool]]:
+    """Each record, after the number of its line, and whether the strict parser vouches for its strings."""
+    number = 0
+    for line in lines:
         try:
-            yield number, orjson.loads(line)
+            record = orjson.loads(line)
         except orjson.JSONDecodeError:
-            if line.strip():
-                yield number, _parse_leniently(line)
+            for text in decode(line, number + 1):
+                number += 1
+                if text.strip():
+                    yield number, _parse_leniently(text), False
+        else:
+            number += 1
+            yield number, record, True
 
 
 def _parse_leniently(line: str) -> Any:
