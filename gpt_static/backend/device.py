@@ -17,6 +17,8 @@ class Device:
     index: int = 0
     capability: int = _AMPERE
     """A GPU's major compute capability."""
+    our_kernels: bool = True
+    """Whether a CPU runs our compute kernels and fusions."""
 
     @property
     def has_bfloat16(self) -> bool:
@@ -24,7 +26,7 @@ class Device:
 
     def has_flash_attention(self, dtype: str, head_size: int) -> bool:
         if self.kind == "cpu":
-            return True
+            return self.our_kernels
         return self.capability >= _AMPERE and dtype != "float32" and head_size <= 256 and head_size % 8 == 0
 
     def native_place(self) -> Any:
@@ -41,11 +43,11 @@ def gpu_count() -> int:
     return int(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else 0
 
 
-def open_device(kind: str | None) -> Device:
+def open_device(kind: str | None, *, our_kernels: bool = True) -> Device:
     """Select this worker's device: the one asked for, or else a GPU if there is one."""
     if kind == "cpu" or (kind is None and not gpu_count()):
         paddle.set_device("cpu")
-        return Device("cpu")
+        return Device("cpu", our_kernels=our_kernels)
     if not gpu_count():
         cause = "no GPU is visible" if paddle.is_compiled_with_cuda() else "this Paddle is the CPU build"
         raise InputError(f"--device is gpu, but {cause}. Use --device cpu, or paddlepaddle-gpu on a machine with one.")

@@ -4,17 +4,21 @@ from gpt_static.backend import fusion, gloo, native
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Program
 from gpt_static.backend.plan import cut
+from gpt_static.errors import InputError
 
 
 def load_libraries(device: Device) -> None:
     """Call before building: Paddle refuses to add an op for which no kernel of its type is registered."""
-    if device.kind == "cpu":
+    if device.kind == "cpu" and device.our_kernels:
         native.load_kernels()
+    elif device.kind == "cpu" and native.load_kernels.cache_info().currsize:
+        raise InputError("--cpu_kernels is false, but this process has already replaced Paddle's. Start a new one.")
 
 
 def lower(graph: Graph, device: Device) -> dict[str, Program]:
     """Rewrites `graph` in place. No rewrite changes what it means."""
     if device.kind == "cpu":
-        fusion.fuse(graph.program)
+        if device.our_kernels:
+            fusion.fuse(graph.program)
         gloo.rewrite(graph.program)
     return cut(graph, device.place())

@@ -1,11 +1,9 @@
 """Settings that must be in place before Paddle loads. A value that the user set always wins."""
 
 import contextlib
-import ctypes
 import importlib
 import logging
 import os
-import platform
 import sys
 import warnings
 from collections.abc import Iterator
@@ -17,8 +15,6 @@ from gpt_static.errors import InputError
 
 PADDLE_VERSION = "3.3.1"
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-
 
 def start_paddle(local_workers: int = 1) -> None:
     """Tune this process for its share of the machine, then import Paddle quietly."""
@@ -28,9 +24,10 @@ def start_paddle(local_workers: int = 1) -> None:
     # Paddle would use one thread.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // local_workers)))
     os.environ.setdefault("GLOG_minloglevel", "2")
+    # Paddle frees tensors on a thread of its own, which takes a core from the kernels each time that it wakes.
+    os.environ.setdefault("FLAGS_eager_delete_tensor_gb", "0.004")
     if _is_amd_with_avx2():
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")  # The bundled MKL is three times slower on AMD without it.
-    _keep_freed_memory()
     # On import, Paddle warns about a missing ccache and about using more than one thread.
     with warnings.catch_warnings(), contextlib.redirect_stderr(_Muted(sys.stderr)) as stream:
         warnings.simplefilter("ignore")
@@ -122,13 +119,3 @@ def _is_amd_with_avx2() -> bool:
     except OSError:
         return False
     return "AuthenticAMD" in description and " avx2" in description
-
-
-def _keep_freed_memory() -> None:
-    """Paddle frees each activation to malloc, which would unmap it and fault it in again on the next step."""
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, -1)
-    mallopt(_M_ARENA_MAX, 1)  # Other arenas map their large blocks whatever the settings above say.

@@ -158,12 +158,15 @@ class DeviceOptions:
         None, help="The 16-bit type. By default bfloat16, or float16 on a GPU that lacks it."
     )
     scale_loss: float = option(32768.0, above=0, below=1e38, help="The first loss scale of a float16 run.")
+    cpu_kernels: bool = option(True, help="With false, a CPU runs Paddle's own compute kernels in place of ours.")
     enable_addto: bool = option(False, help="No effect: gradients always accumulate in place.")
     to_static: bool = option(False, help="No effect: programs are always static.")
 
     def __post_init__(self) -> None:
         if self.device not in (None, "cpu", "gpu"):
             raise InputError(f"--device is {self.device!r}, which gpt-static does not support. Use cpu or gpu.")
+        if self.use_amp and not self.cpu_kernels and self.device != "gpu":
+            raise InputError("--use_amp needs --cpu_kernels: Paddle's own cannot multiply in 16 bits. Drop one.")
 
 
 @dataclass(frozen=True)

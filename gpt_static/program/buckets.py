@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.graph import Variable
 from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.tensors import MOMENTS
 from gpt_static.model.table import Model, Parameter, Segment
 from gpt_static.parallel.strategy import Strategy
 from gpt_static.parallel.topology import Rings
@@ -55,6 +56,9 @@ class Bucket:
     ring: Ring
     stage: int
     """Sharding stage. From 1, the optimizer state is divided over `ring`; from 2, gradients; at 3, weights."""
+    sums_gradients: bool = True
+    """False where one micro-batch's gradient is all there is to sum. It then goes straight to the update, and needs no
+    buffer: it takes the memory that the activations leave."""
 
     @property
     def decays(self) -> bool:
@@ -93,9 +97,8 @@ class Bucket:
 
     @property
     def moments(self) -> tuple[Variable, Variable]:
-        return Variable(f"{self.name}@moment1", (self.shard_size,)), Variable(
-            f"{self.name}@moment2", (self.shard_size,)
-        )
+        first, second = (Variable(f"{self.name}@{moment}", (self.shard_size,)) for moment in MOMENTS)
+        return first, second
 
     @property
     def master_is_view(self) -> bool:
@@ -112,10 +115,14 @@ class Bucket:
     def gradient_of(self, slot: Slot) -> Variable:
         return Variable(f"{slot.parameter.name}@gradient", slot.box.shape)
 
+    def state_of(self, slot: Slot) -> list[Variable]:
+        """One parameter's stretch of the master weights and of both moments, in its own shape."""
+        return [Variable(f"{slot.parameter.name}@{kind}", slot.box.shape) for kind in ("master", *MOMENTS)]
+
     def buffers(self) -> list[Variable]:
         """The variables that own memory."""
-        weights = [self.weights] if self.stage < 3 else []
-        return [*weights, *([] if self.master_is_view else [self.master]), self.gradient, *self.moments]
+        owned = {self.weights: self.stage < 3, self.master: not self.master_is_view, self.gradient: self.sums_gradients}
+        return [*(variable for variable, exists in owned.items() if exists), *self.moments]
 
     def views(self) -> Iterator[View]:
         if self.master_is_view:
@@ -125,7 +132,10 @@ class Bucket:
         for slot in self.slots:
             if self.stage < 3:
                 yield View(self.weight_of(slot), self.weights, slot.start)
-            if self.stage < 2:
+            if not self.sums_gradients:
+                for variable, buffer in zip(self.state_of(slot), (self.master, *self.moments), strict=True):
+                    yield View(variable, buffer, slot.start)
+            elif self.stage < 2:
                 yield View(self.gradient_of(slot), self.gradient, slot.start)
 
     def parts(self) -> Iterator[Part]:
@@ -155,7 +165,9 @@ def make_buckets(model: Model, segments: Sequence[Segment], strategy: Strategy, 
         first = slots[0].parameter
         dtype = "float32" if first.role == "norm" else strategy.precision.storage
         stage = strategy.sharding_stage if first.decays else min(strategy.sharding_stage, 1)
-        buckets.append(Bucket(name, tuple(slots), dtype, first in tied, rings.sharding, stage))
+        alone = strategy.layout.replicas == strategy.layout.micro_batches == 1
+        direct = alone and first.decays and first.role == "linear"
+        buckets.append(Bucket(name, tuple(slots), dtype, first in tied, rings.sharding, stage, not direct))
     return buckets
 
 

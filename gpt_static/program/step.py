@@ -30,7 +30,7 @@ def training_step(worker: Worker, optimizer: OptimizerOptions) -> Step:
     builder.forward()
     builder.backward()
     with builder.graph.job(UPDATE):
-        update.update(builder.graph, worker, optimizer)
+        update.update(builder.graph, worker, optimizer, builder.weights.direct)
     layout = worker.strategy.layout
     return builder.finish(schedule.training_schedule(layout.pp, layout.micro_batches))
 
@@ -49,7 +49,7 @@ class _Builder:
         self.graph = Graph()
         self._worker = worker
         self._training = training
-        self._weights = Weights(self.graph, worker)
+        self.weights = Weights(self.graph, worker)
         self._tapes: list[tuple[Segment, Tape]] = []
         self._head_gradient: Value = None
         with self.graph.job(FORWARD):
@@ -77,7 +77,7 @@ class _Builder:
                     tape = self._run(segment, tape.input)
                     gradient = self._differentiate(tape, gradient, tape.weights)
                 else:
-                    gradient = self._differentiate(tape, gradient, self._weights.fetch(segment))
+                    gradient = self._differentiate(tape, gradient, self.weights.fetch(segment))
         if not worker.is_first:
             self._send(BACKWARD, gradient)
 
@@ -86,7 +86,7 @@ class _Builder:
         return Step(self.graph, orders[self._worker.rings.stage], tuple(self._holders.sites))
 
     def _run(self, segment: Segment, x: Value) -> Tape:
-        worker, weights = self._worker, self._weights.fetch(segment)
+        worker, weights = self._worker, self.weights.fetch(segment)
         layers = Layers(weights, self._holders, worker.rings.model, worker.strategy.precision, worker.device)
         with self.graph.recording() as made:
             y = segment.forward(layers, x)
@@ -107,8 +107,8 @@ class _Builder:
         ops.accumulate(graph.variable(scalars.TOKEN_COUNT), ops.sum_rows(mask))
 
     def _differentiate(self, tape: Tape, gradient: Value, weights: Mapping[str, Value]) -> Value:
-        result = differentiate(tape, gradient, weights, [self._worker.rings.model], self._weights.deliver)
-        self._weights.flush()
+        result = differentiate(tape, gradient, weights, [self._worker.rings.model], self.weights.deliver)
+        self.weights.flush()
         return result
 
     def _send(self, direction: str, x: Value) -> None:

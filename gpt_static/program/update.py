@@ -1,22 +1,33 @@
 """The job that ends a step: reduce the gradients, clip them by their global norm, and apply AdamW."""
 
+from collections.abc import Mapping, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import paddle
 
 from gpt_static.backend import collectives, ops
-from gpt_static.backend.graph import Graph, Value
+from gpt_static.backend.graph import Graph, Value, Variable
 from gpt_static.config.train import OptimizerOptions
 from gpt_static.program import scalars
 from gpt_static.program.buckets import Bucket
 from gpt_static.program.worker import Worker
 
 
-def update(graph: Graph, worker: Worker, optimizer: OptimizerOptions) -> None:
-    gradients = [_reduce(graph, worker, bucket) for bucket in worker.buckets]
+class _Stretch(NamedTuple):
+    """A gradient, with the master weights and moments that it updates."""
+
+    gradient: Value
+    state: Sequence[Variable]
+
+
+def update(graph: Graph, worker: Worker, optimizer: OptimizerOptions, direct: Mapping[str, Value]) -> None:
+    """`direct` has the gradients that no bucket sums, by parameter."""
+    work = [(bucket, _stretches(graph, worker, bucket, direct)) for bucket in worker.buckets]
     squares = [
-        ops.scale(ops.sum_of_squares(gradient), 1 / _copies(worker, bucket))
-        for bucket, gradient in zip(worker.buckets, gradients, strict=True)
+        ops.scale(ops.sum_of_squares(stretch.gradient), 1 / _copies(worker, bucket))
+        for bucket, stretches in work
+        for stretch in stretches
     ]
     loss, count, square = _totals(graph, worker, reduce(ops.add, squares))
 
@@ -35,11 +46,13 @@ def update(graph: Graph, worker: Worker, optimizer: OptimizerOptions) -> None:
         beta2=optimizer.adam_beta2,
         epsilon=optimizer.adam_epsilon,
     )
-    for bucket, gradient in zip(worker.buckets, gradients, strict=True):
-        master, moment1, moment2 = map(graph.variable, (bucket.master, *bucket.moments))
+    for bucket, stretches in work:
         decay = optimizer.weight_decay if bucket.decays else 0.0
-        ops.adamw(master, ops.multiply(gradient, factor), moment1, moment2, step, decay)
-        ops.zero(graph.variable(bucket.gradient))
+        for gradient, state in stretches:
+            master, moment1, moment2 = map(graph.variable, state)
+            ops.adamw(master, ops.multiply(gradient, factor), moment1, moment2, step, decay)
+        if bucket.sums_gradients:
+            ops.zero(graph.variable(bucket.gradient))
         publish(graph, bucket)
     ops.store(graph.variable(scalars.REPORT), ops.concat([loss, count, norm], 0))
 
@@ -54,6 +67,12 @@ def publish(graph: Graph, bucket: Bucket) -> None:
     if bucket.needs_publishing:
         shard = ops.cast(graph.variable(bucket.master), bucket.dtype)
         ops.store(graph.variable(bucket.weights), collectives.all_gather(shard, bucket.ring))
+
+
+def _stretches(graph: Graph, worker: Worker, bucket: Bucket, direct: Mapping[str, Value]) -> list[_Stretch]:
+    if bucket.sums_gradients:
+        return [_Stretch(_reduce(graph, worker, bucket), (bucket.master, *bucket.moments))]
+    return [_Stretch(direct[slot.parameter.name], bucket.state_of(slot)) for slot in bucket.slots]
 
 
 def _reduce(graph: Graph, worker: Worker, bucket: Bucket) -> Value:

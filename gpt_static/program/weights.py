@@ -13,6 +13,8 @@ class Weights:
         self._precision = worker.strategy.precision
         self._places = {slot.parameter.name: (bucket, slot) for bucket in worker.buckets for slot in bucket.slots}
         self._waiting: dict[str, Value] = {}
+        self.direct: dict[str, Value] = {}
+        """The gradients of the parameters whose buckets do not sum them."""
 
     def fetch(self, segment: Segment) -> dict[str, Value]:
         """The segment's weights in the types that it computes in. Gathered and cast copies live only while it runs."""
@@ -29,11 +31,12 @@ class Weights:
     def deliver(self, name: str, gradient: Value) -> None:
         """Add one micro-batch's gradient to the sum that the update reads."""
         bucket, slot = self._places[name]
-        if bucket.stage < 2:
+        if not bucket.sums_gradients:
+            _hold(self.direct, name, gradient)
+        elif bucket.stage < 2:
             ops.accumulate(self._graph.variable(bucket.gradient_of(slot)), gradient)
-            return
-        flat = ops.cast(ops.reshape(gradient, [slot.box.size]), "float32")
-        self._waiting[name] = ops.add(self._waiting[name], flat) if name in self._waiting else flat
+        else:
+            _hold(self._waiting, name, ops.reshape(gradient, [slot.box.size]))
 
     def flush(self) -> None:
         """End a segment's backward pass. From stage 2, each rank keeps only its shard of the summed gradients."""
@@ -52,6 +55,11 @@ class Weights:
 
     def _dtype(self, parameter: Parameter, bucket: Bucket) -> str:
         return self._precision.compute if parameter.role == "linear" else bucket.dtype
+
+
+def _hold(held: dict[str, Value], name: str, gradient: Value) -> None:
+    wide = ops.cast(gradient, "float32")
+    held[name] = ops.add(held[name], wide) if name in held else wide
 
 
 def _sizes(bucket: Bucket) -> list[int]:

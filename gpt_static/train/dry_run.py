@@ -24,7 +24,7 @@ def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
     model, seq_len = build_model(model_config(config, origin.config)), sequence_length(config, origin.config)
     layout = choose_layout(model.config, config.parallel, config.batch, workers)
     imagined = config.hardware.device == "gpu" and not gpu_count()
-    device = Device("gpu") if imagined else open_device(config.hardware.device)
+    device = Device("gpu") if imagined else open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
     strategy = make_strategy(layout, config.parallel, config.hardware, device)
     yield describe_model(model, origin.description)
     yield f"Strategy: {strategy}"

@@ -28,7 +28,7 @@ class Run:
     def __init__(self, job: Job, resumed: NativeCheckpoint | None, resources: ExitStack) -> None:
         config = job.config
         output_dir = config.files.output_dir
-        device = open_device(config.hardware.device)
+        device = open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
         strategy = make_strategy(job.layout, config.parallel, config.hardware, device)
         rings = Topology(strategy.layout).rings(join(strategy.fleet))
         peers = Peers(rings.world, rings.shared(), device, config.parallel.comm_timeout)

@@ -27,12 +27,15 @@ def describe_run(job: Job, strategy: Strategy, device: Device) -> Iterator[str]:
     yield f"Schedule: {steps:,} steps of {batch} samples, {steps * batch * job.seq_len:,} tokens, {epochs:,.2f} epochs"
     yield f"Strategy: {strategy}"
     if device.kind == "cpu":
-        yield f"Device: cpu, {thread_count()} thread(s) a worker, {native.instruction_set()} kernels"
+        kernels = native.instruction_set() if device.our_kernels else "Paddle's own"
+        yield f"Device: cpu, {thread_count()} thread(s) a worker, {kernels} kernels"
     else:
         yield f"Device: gpu, compute capability {device.capability}"
     idle = list(idle_flags(job.config, strategy))
     if job.config.files.blend == "equal" and len(train.parts) == 1:
         idle.append("--blend (with one dataset)")
+    if device.kind == "gpu" and not job.config.hardware.cpu_kernels:
+        idle.append("--cpu_kernels (on a GPU)")
     if job.profiler:
         idle += [f"the profiler's {key}" for key in ("sorted_key", "tracer_option") if getattr(job.profiler, key)]
     if idle:

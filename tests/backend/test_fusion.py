@@ -195,3 +195,23 @@ def test_attention_is_left_alone_when_its_keys_have_another_reader(bench):
     after = bench.run()
     assert bench.fused == []
     assert_close(after["k"], bench.before["qkv"].reshape(BATCH, SEQ, KV_HEADS, 3, HEAD_SIZE)[..., 1, :])
+
+
+@pytest.mark.parametrize("rows", [3, 701])
+def test_vocabulary_head(bench, rows):
+    labels = np.random.default_rng(0).integers(0, 131, (rows, 1))
+    labels[1] = ops.IGNORE_INDEX
+    with bench.graph.job("step"):
+        x, table, dy = bench.variable("x", rows, 19), bench.variable("table", 131, 19), bench.variable("dy", rows, 1)
+        ids = bench.data("labels", labels)
+        back_propagate(
+            bench, lambda: ops.cross_entropy(ops.matmul(x, table, transpose_y=True), ids), x, {"table": table}, dy
+        )
+    after, before = bench.run(), bench.before
+    assert bench.fused == ["vocabulary_head_"]
+    weights, targets = np.exp(before["x"] @ before["table"].T), labels == np.arange(131)
+    softmax, counted = weights / weights.sum(1, keepdims=True), labels >= 0
+    dlogits = (softmax - targets) * before["dy"] * counted
+    assert_close(after["y"], -(np.log(softmax) * targets).sum(1, keepdims=True))
+    assert_close(after["dx"], dlogits @ before["table"])
+    assert_close(after["dtable"], before["dtable"] + dlogits.T @ before["x"])

@@ -43,11 +43,18 @@ def test_fusion_finds_every_pattern_and_keeps_the_meaning(monkeypatch, recompute
     monkeypatch.setattr(fusion, "fuse", lambda program: None)
     plain_text, plain_reports, plain_state = train(recompute)
 
-    for name in ("flash_attn", "flash_attn_grad", "embedding_grad", "layer_norm_grad", "adamw_"):
+    for name in (
+        "flash_attn",
+        "flash_attn_grad",
+        "embedding_grad",
+        "layer_norm_grad",
+        "cross_entropy_with_softmax",
+        "adamw_",
+    ):
         assert f'"pd_op.{name}"' in plain_text and f'"pd_op.{name}"' not in text
-    # Each of two blocks has four linear layers, and the head has no bias.
+    # Each of two blocks has four linear layers.
     counts = [text.count(f'"custom_op.{name}"') for name in ("matmul_bias", "add_matmul_", "add_row_sum_")]
-    assert counts[:2] == [16 if recompute else 8, 9] and counts[2] >= 8
+    assert counts[:2] == [16 if recompute else 8, 8] and counts[2] >= 8
     np.testing.assert_allclose(reports, plain_reports, rtol=1e-6)
     for found, expected in zip(state, plain_state, strict=True):
         assert_close(found, expected)

@@ -1,6 +1,7 @@
 """Any layout gives the loss curve of one process. Each runs as real processes under fleetrun."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -80,10 +81,20 @@ def test_the_micro_batch_size_changes_nothing(shared, single, size):
     assert_same_run(shared.train(f"micro{size}", micro_batch_size=size, **NO_DROPOUT), single)
 
 
+def test_a_pipeline_of_one_micro_batch(shared, single):
+    assert_same_run(launch(shared, "one micro-batch", "pp2", micro_batch_size=12, **NO_DROPOUT), single)
+
+
 def test_a_run_changes_layout_at_each_checkpoint(shared, single):
     launch(shared, "moving", "mp2 pp2", **NO_DROPOUT | {"max_steps": 2})
     launch(shared, "moving", "sh3 stage3", **NO_DROPOUT | {"max_steps": 4})
     assert_same_run(shared.train("moving", **NO_DROPOUT), single)
+
+
+def test_paddles_own_kernels_give_the_same_answer(shared, single):
+    assert_same_run(launch(shared, "stock", "mp2", cpu_kernels=False, **NO_DROPOUT), single)
+    program = (shared.folder / "stock" / "program_desc" / "main_program.txt.0").read_text()
+    assert all(name.startswith("gloo_") for name in re.findall(r'"custom_op\.(\w+)"', program))
 
 
 def test_one_worker_under_fleetrun_gets_all_cores(shared, single, monkeypatch):

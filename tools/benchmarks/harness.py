@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -25,6 +24,12 @@ class Shape:
     batch: int
     vocabulary: int
     dropout: float = 0.0
+
+    @property
+    def flops(self) -> int:
+        """Of the matrix products in one step. Attention counts only the half that is not masked."""
+        weights = self.layers * (12 * self.hidden + self.seq_len) * self.hidden + self.vocabulary * self.hidden
+        return 6 * weights * self.seq_len * self.batch
 
     def __str__(self) -> str:
         sizes = f"{self.layers} x {self.hidden}, {self.seq_len} x {self.batch}, {self.vocabulary}"
@@ -79,11 +84,9 @@ def our_command(shape: Shape, inputs: Path, output: Path, **flags: object) -> li
 class Trainer:
     """A training process that prints a line for each step, and is frozen while another has its turn."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
+    def __init__(self, command: Sequence[str]) -> None:
         started = time.perf_counter()
-        self._process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, text=True, env=os.environ | (environment or {})
-        )
+        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         try:
             self.seconds_to_first_step = self._next_step() - started
             self._next_step()

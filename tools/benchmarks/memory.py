@@ -16,8 +16,6 @@ CASES: Mapping[str, tuple[Shape, list[dict[str, int]]]] = {
     "sharding": (WEIGHT_HEAVY, [{}, *({"sharding_degree": 4, "sharding_stage": stage} for stage in (1, 2, 3))]),
     "pipeline": (ACTIVATION_HEAVY, [{"pp_degree": 2, "global_batch_size": 8 * count} for count in (4, 16)]),
 }
-# Workers normally keep freed memory for the next step, which would hide what is saved.
-RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 def peak_megabytes(shape: Shape, flags: Mapping[str, int]) -> float:
@@ -25,7 +23,7 @@ def peak_megabytes(shape: Shape, flags: Mapping[str, int]) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_inputs(shape, folder)
-        with closing(Trainer(our_command(shape, folder, folder / "run", **flags), RETURN_FREED_MEMORY)) as trainer:
+        with closing(Trainer(our_command(shape, folder, folder / "run", **flags))) as trainer:
             return trainer.peak_bytes() / 1e6
 
 

@@ -1,7 +1,10 @@
 """The PyTorch side of the step benchmark: the same GPT, with fused attention and fused AdamW."""
 
 import argparse
+import contextlib
 import itertools
+import os
+import tempfile
 from typing import Any
 
 import torch
@@ -44,11 +47,7 @@ class GPT(nn.Module):  # type: ignore[misc]
         return functional.cross_entropy(functional.linear(x, self.words.weight).flatten(0, 1), labels.flatten())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("--compiled", action="store_true")
-    flags = parser.parse_args()
+def train(rank: int, flags: argparse.Namespace, rendezvous: str) -> None:
     shape = SHAPES[flags.shape]
     model = GPT(shape)
     groups = [
@@ -56,15 +55,37 @@ def main() -> None:
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
+    if flags.workers > 1:
+        torch.set_num_threads(1)
+        torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=flags.workers)
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     forward = torch.compile(model) if flags.compiled else model
     for step in itertools.count(1):
-        window = torch.randint(shape.vocabulary, (shape.batch, shape.seq_len + 1))
-        loss = forward(window[:, :-1].contiguous(), window[:, 1:].contiguous())
-        loss.backward()
+        for remaining in reversed(range(flags.micro_batches)):
+            window = torch.randint(shape.vocabulary, (shape.batch, shape.seq_len + 1))
+            with model.no_sync() if remaining and flags.workers > 1 else contextlib.nullcontext():
+                loss = forward(window[:, :-1].contiguous(), window[:, 1:].contiguous())
+                loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        print(f"global step {step}, loss: {loss.item()}", flush=True)
+        if rank == 0:
+            print(f"global step {step}, loss: {loss.item()}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--workers", type=int, default=1, help="Above 1: DDP over Gloo, with one thread each.")
+    parser.add_argument("--micro_batches", type=int, default=1, help="For each worker.")
+    flags = parser.parse_args()
+    if flags.workers == 1:
+        train(0, flags, "")
+        return
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(train, (flags, f"{folder}/rendezvous"), flags.workers)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,45 @@ Tensors layer_norm_backward(const Tensor& x, const Tensor& scale, const Tensor& 
   return {dx};
 }
 
+// The cross-entropy of the logits x table^T, with both gradients: returns the loss and dx, and adds to dtable. The
+// logits exist for one run of rows at a time, and their gradient takes their place.
+Tensors vocabulary_head(const Tensor& x, const Tensor& table, const Tensor& labels, const Tensor& dloss, Tensor& dtable,
+                        int ignored, int most_rows) {
+  const int64_t rows = x.dims()[0], hidden = x.dims()[1], classes = table.dims()[0];
+  require(table.dims()[1] == hidden && dtable.dims() == table.dims() && labels.numel() == rows && dloss.numel() == rows,
+          "the sizes of a vocabulary head's tensors disagree");
+  const int64_t* ids = labels.data<int64_t>();
+  require(std::all_of(ids, ids + rows, [=](int64_t id) { return id == ignored || (id >= 0 && id < classes); }),
+          "a label lies outside the vocabulary");
+  const int64_t runs = (rows + most_rows - 1) / most_rows, run = (rows + runs - 1) / runs;
+  Tensor loss = empty(labels.shape(), DataType::FLOAT32), dx = empty(x.shape(), DataType::FLOAT32);
+  Tensor scratch = empty({run, classes}, DataType::FLOAT32);
+  float* logits = scratch.data<float>();
+  const auto product = [](int64_t m, int64_t n, int64_t k, const float* a, bool transpose_a, const float* b,
+                          bool transpose_b, float* c, bool accumulate) {
+    constexpr Dtype kType = Dtype::kFloat32;
+    kernels().gemm({m, n, k, {a, kType}, {b, kType}, {}, {c, kType}, transpose_a, transpose_b, accumulate});
+  };
+  for (int64_t first = 0; first < rows; first += run) {
+    const Labels part{std::min(run, rows - first), classes, ignored, ids + first};
+    const float* own = x.data<float>() + first * hidden;
+    product(part.rows, classes, hidden, own, false, table.data<float>(), true, logits, false);
+    kernels().cross_entropy(part, logits, logits, loss.data<float>() + first);
+    kernels().cross_entropy_grad(part, logits, dloss.data<float>() + first, logits);
+    product(part.rows, hidden, classes, logits, false, table.data<float>(), false, dx.data<float>() + first * hidden,
+            false);
+    product(classes, hidden, part.rows, logits, true, own, false, dtable.data<float>(), true);
+  }
+  return {loss, dx};
+}
+
+Shapes head_shapes(const Shapes& inputs, const std::vector<Shapes>&, const std::vector<paddle::any>&) {
+  return {inputs[2], inputs[0]};
+}
+Types head_types(const Types& inputs, const std::vector<Types>&, const std::vector<paddle::any>&) {
+  return {inputs[0], inputs[0]};
+}
+
 // AdamW on grad * grad_scale. With `clear`, grad is left zero, even if the update is skipped.
 void scaled_adamw(Tensor& param, Tensor& grad, Tensor& moment1, Tensor& moment2, const Tensor& grad_scale,
                   const Tensor& rate, const Tensor& beta1_power, const Tensor& beta2_power, const Tensor& skip,
@@ -208,6 +247,15 @@ PD_BUILD_OP(layer_norm_backward)
     .SetKernelFn(PD_KERNEL(layer_norm_backward))
     .SetInferShapeFn(first_shape)
     .SetInferDtypeFn(first_type);
+
+PD_BUILD_OP(vocabulary_head)
+    .Inputs({"X", "Table", "Labels", "Dloss", "Dtable"})
+    .Outputs({"Loss", "Dx", "DtableOut"})
+    .SetInplaceMap({{"Dtable", "DtableOut"}})
+    .Attrs({"ignored: int", "most_rows: int"})
+    .SetKernelFn(PD_KERNEL(vocabulary_head))
+    .SetInferShapeFn(head_shapes)
+    .SetInferDtypeFn(head_types);
 
 PD_BUILD_OP(scaled_adamw)
     .Inputs({"Param", "Gradient", "Moment1", "Moment2", "Scale", "Rate", "Beta1Power", "Beta2Power", "Skip"})

@@ -1,6 +1,7 @@
 // The stock ops whose CPU kernels we replace. They share one translation unit, as Paddle's headers compile slowly.
 #include <mutex>
 
+#include "allocator.h"
 #include "stock_arithmetic.h"
 #include "stock_attention.h"
 #include "stock_layers.h"
@@ -21,6 +22,7 @@ void declare_16_bit_collectives() {
 }
 
 void install_all() {
+  ArenaAllocator::install();
   declare_16_bit_collectives();
   Replacement<matmul>::install("matmul");
   Replacement<add>::install("add");

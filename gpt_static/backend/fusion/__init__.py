@@ -1,7 +1,7 @@
 """Peephole rewrites that swap runs of stock ops for the fused CPU ops of csrc/kernels/bind/fused.cc."""
 
 from gpt_static.backend import native
-from gpt_static.backend.fusion import attention, gradients, linear, optimizer
+from gpt_static.backend.fusion import attention, gradients, head, linear, optimizer
 from gpt_static.backend.fusion.rewriter import Rewriter, Rule
 from gpt_static.backend.graph import Program, editing
 
@@ -14,6 +14,7 @@ _RULES: tuple[tuple[str, Rule], ...] = (
     ("pd_op.sum", gradients.bias_gradient),
     ("pd_op.embedding_grad", gradients.embedding_gradient),
     ("pd_op.layer_norm_grad", gradients.layer_norm_gradient),
+    ("pd_op.cross_entropy_with_softmax", head.vocabulary_head),
     ("pd_op.adamw_", optimizer.scaled_adamw),
 )
 

@@ -9,7 +9,7 @@ from gpt_static.backend.graph import Operation, Program, Value
 
 _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
 # In-place ops whose first result is a new tensor all the same.
-_FRESH_FIRST_RESULT = ("custom_op.layer_norm_backward_",)
+_FRESH_FIRST_RESULT = ("custom_op.layer_norm_backward_", "custom_op.vocabulary_head_")
 
 
 def producer(value: Value, name: str) -> Operation | None:
