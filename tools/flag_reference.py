@@ -10,6 +10,7 @@ from gpt_static.config.evaluate import EvaluateConfig
 from gpt_static.config.generate import GenerateConfig
 from gpt_static.config.inspect import InspectConfig
 from gpt_static.config.options import Option, groups_of, own_options
+from gpt_static.config.plan import PlanConfig
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.config.profiler import ProfilerOptions
 from gpt_static.config.train import TrainConfig
@@ -22,6 +23,7 @@ COMMANDS: dict[str, type] = {
     "evaluate": EvaluateConfig,
     "generate": GenerateConfig,
     "inspect": InspectConfig,
+    "plan": PlanConfig,
     "demo": DemoConfig,
     "selfcheck": SelfcheckConfig,
 }

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from gpt_static.cli import convert, demo, evaluate, generate, inspect, prepare, selfcheck, train
+from gpt_static.cli import convert, demo, evaluate, generate, inspect, plan, prepare, selfcheck, train
 from gpt_static.errors import InputError, RunError
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (demo, prepare, train, convert, evaluate, generate, inspect, selfcheck)
+    for module in (demo, prepare, train, convert, evaluate, generate, inspect, plan, selfcheck)
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpt_static.config.model import ModelConfig
-from gpt_static.config.train import BatchOptions, ParallelOptions
+from gpt_static.config.train import DEFAULT_MICRO_BATCH_SIZE, BatchOptions, ParallelOptions
 from gpt_static.errors import InputError
 
 
@@ -48,7 +48,9 @@ def choose_layout(model: ModelConfig, parallel: ParallelOptions, batch: BatchOpt
         raise InputError(f"--pp_degree {pp} is more than the model's {layers} layers. Use {layers} or fewer.")
     dp = _data_parallel_degree(parallel, workers)
     micro, replicas = batch.micro_batch_size, dp * sharding
-    total = batch.global_batch_size or micro * replicas
+    total = batch.global_batch_size or (DEFAULT_MICRO_BATCH_SIZE if micro == "auto" else micro) * replicas
+    if micro == "auto":
+        micro = 1  # Divides any batch. The planning layer, which knows about memory, raises it.
     if total % (micro * replicas):
         step = micro * replicas
         fix = f"Use --global_batch_size {_nearest(total, [total // step * step, (total // step + 1) * step])}"

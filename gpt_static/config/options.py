@@ -42,6 +42,8 @@ class Option:
     name: str
     kind: type
     choices: tuple[Any, ...]
+    words: tuple[str, ...]
+    """Taken as they are, in place of a number."""
     many: bool
     default: Any
     help: str
@@ -64,6 +66,8 @@ class Option:
         return self._parse_one(value)
 
     def _parse_one(self, value: Any) -> Any:
+        if value in self.words:
+            return value
         parsed = self._convert(str(value))
         if self.choices and parsed not in self.choices:
             raise self._refusal(value, "one of " + ", ".join(map(str, self.choices)))
@@ -83,7 +87,8 @@ class Option:
         try:
             parsed = self.kind(text)
         except ValueError:
-            raise self._refusal(text, "a whole number" if self.kind is int else "a number") from None
+            wanted = "a whole number" if self.kind is int else "a number"
+            raise self._refusal(text, " or ".join([wanted, *self.words])) from None
         if self.kind is float and not math.isfinite(parsed):
             raise self._refusal(text, "a finite number")
         return parsed
@@ -104,13 +109,16 @@ def own_options(cls: type) -> Iterator[Option]:
         if not field.metadata:
             continue
         hint = hints[field.name]
+        words: tuple[str, ...] = ()
         if typing.get_origin(hint) in (typing.Union, types.UnionType):
-            hint = typing.get_args(hint)[0]
+            hint, *others = typing.get_args(hint)
+            words = tuple(word for other in others for word in typing.get_args(other))
         many = typing.get_origin(hint) is tuple
         if many:
             hint = typing.get_args(hint)[0]
         choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
-        yield Option(field.name, type(choices[0]) if choices else hint, choices, many, field.default, **field.metadata)
+        kind = type(choices[0]) if choices else hint
+        yield Option(field.name, kind, choices, words, many, field.default, **field.metadata)
 
 
 def all_options(cls: type) -> Iterator[Option]:
@@ -134,7 +142,7 @@ def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
                 f"--{flag.name}",
                 dest=flag.name,
                 default=argparse.SUPPRESS,
-                metavar="|".join(map(str, flag.choices)) or flag.kind.__name__.upper(),
+                metavar="|".join(map(str, flag.choices)) or "|".join([flag.kind.__name__.upper(), *flag.words]),
                 help=(flag.help + note).replace("%", "%%"),
                 **({"nargs": "+"} if flag.many else extra),
             )

@@ -11,6 +11,7 @@ from gpt_static.config.options import from_values, option
 from gpt_static.errors import InputError
 
 DEFAULT_SEQ_LEN = 1024
+DEFAULT_MICRO_BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,12 @@ def parse_split(text: str) -> tuple[float, float, float]:
 class BatchOptions:
     """Batch."""
 
-    micro_batch_size: int = option(8, at_least=1, help="Samples in one forward pass of one worker.")
+    micro_batch_size: int | Literal["auto"] = option(
+        DEFAULT_MICRO_BATCH_SIZE,
+        at_least=1,
+        help="Samples in one forward pass of one worker. `auto` takes the largest that fits and divides the global "
+        "batch, which is then 8 for each replica unless given.",
+    )
     global_batch_size: int | None = option(
         None, at_least=1, help="Samples in one update. By default, one micro-batch for each data-parallel replica."
     )

@@ -11,6 +11,7 @@ from gpt_static.model.families import build_model
 from gpt_static.parallel.pairing import Collective, play
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
+from gpt_static.planning.fit import fit_layout
 from gpt_static.program.state import publishing_step
 from gpt_static.program.step import Step, evaluation_step, training_step
 from gpt_static.program.worker import Worker
@@ -23,6 +24,7 @@ def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
     origin = open_model(config.model.model_name_or_path)
     model, seq_len = build_model(model_config(config, origin.config)), sequence_length(config, origin.config)
     layout = choose_layout(model.config, config.parallel, config.batch, workers)
+    layout = fit_layout(config, model, seq_len, layout, workers)
     imagined = config.hardware.device == "gpu" and not gpu_count()
     device = Device("gpu") if imagined else open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
     strategy = make_strategy(layout, config.parallel, config.hardware, device)

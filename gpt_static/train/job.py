@@ -15,6 +15,7 @@ from gpt_static.data.tokenizer_spec import TokenizerSpec
 from gpt_static.errors import InputError
 from gpt_static.model.families import build_model
 from gpt_static.model.table import Model
+from gpt_static.planning.fit import fit_layout
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def open_job(config: TrainConfig, workers: int | None) -> Job:
         config,
         origin,
         model,
-        layout,
+        fit_layout(config, model, seq_len, layout, workers),
         data,
         data.split(weights, seq_len, config.loop.seed),
         SampleStream(data.fingerprint, shares, seq_len, config.loop.seed),

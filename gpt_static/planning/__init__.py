@@ -1,0 +1,1 @@
+"""What a layout will cost in memory and time, worked out without Paddle."""

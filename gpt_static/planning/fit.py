@@ -1,0 +1,82 @@
+"""Hold a run against this machine: choose its micro-batch size, and refuse it if it cannot fit."""
+
+import os
+from dataclasses import dataclass, replace
+
+from gpt_static.config.layout import Layout, divisors
+from gpt_static.config.train import BatchOptions, TrainConfig
+from gpt_static.errors import InputError
+from gpt_static.model.table import Model
+from gpt_static.planning import machine
+from gpt_static.planning.memory import least_memory, peak_memory
+from gpt_static.planning.search import rank
+from gpt_static.planning.wording import as_flags, gigabytes, what_would_fit
+from gpt_static.planning.workload import Choice, Workload
+
+
+@dataclass(frozen=True)
+class _Room:
+    """One pool of memory: a GPU, or a machine that CPU workers share."""
+
+    size: int
+    """What to plan for."""
+    ceiling: int
+    """What no run can exceed."""
+    workers: int
+
+
+def fit_layout(config: TrainConfig, model: Model, seq_len: int, layout: Layout, workers: int | None) -> Layout:
+    """`layout` with `--micro_batch_size auto` settled. `workers` is None where no launcher started this process."""
+    local = layout.workers if workers is None else min(workers, int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
+    workload = Workload(model, seq_len, machine.may_use_gpu(config.hardware.device), config.hardware)
+    choice = Choice(layout, config.parallel.sharding_stage * (layout.sharding > 1), config.parallel.use_recompute)
+    room = _room(workload, local)
+    if config.batch.micro_batch_size == "auto":
+        if room is None:
+            raise InputError(
+                "--micro_batch_size is auto, but nvidia-smi reports no GPU's memory. "
+                "Give a number, which `gpt-static plan` can find, or use --device cpu."
+            )
+        choice = _largest(workload, choice, room.size / room.workers)
+        if local < layout.workers:
+            raise InputError(
+                "--micro_batch_size is auto, but the run spans machines, which might choose differently. "
+                f"Give them all one number. This machine would take {choice.layout.micro_batch_size}."
+            )
+    if room and not config.parallel.dry_run:
+        _check(workload, choice, room)
+    return choice.layout
+
+
+def _room(workload: Workload, local_workers: int) -> _Room | None:
+    if not workload.gpu:
+        size = machine.host_memory()
+        return _Room(size, size + machine.swap_space(), local_workers)
+    sizes = machine.gpu_memories()
+    return _Room(min(sizes), max(sizes), 1) if sizes else None
+
+
+def _largest(workload: Workload, choice: Choice, capacity: float) -> Choice:
+    """The global batch stays. If no size seems to fit, 1: an estimate is no ground for a refusal."""
+    share = choice.layout.micro_batch_size * choice.layout.micro_batches
+    options = [
+        replace(choice, layout=replace(choice.layout, micro_batch_size=size, micro_batches=share // size))
+        for size in divisors(share)
+    ]
+    return next((each for each in reversed(options) if peak_memory(workload, each).fits(capacity)), options[0])
+
+
+def _check(workload: Workload, choice: Choice, room: _Room) -> None:
+    least, layout = least_memory(workload, choice, room.workers), choice.layout
+    if least <= room.ceiling:
+        return
+    batch, capacity = BatchOptions("auto", layout.global_batch_size), room.size / room.workers
+    if ranked := rank(workload, layout.workers, batch, capacity):
+        advice = f"In place of its layout and batch flags, this fits: {as_flags(ranked[0].choice.flags())}"
+    else:
+        advice = what_would_fit(workload, layout.workers, batch, capacity)
+    place = "a GPU" if workload.gpu else "a machine"
+    raise InputError(
+        f"This run cannot fit: {layout} with --micro_batch_size {layout.micro_batch_size} needs at least "
+        f"{gigabytes(least)} GB on {place}, and there are {gigabytes(room.ceiling)} GB. {advice}"
+    )

@@ -1,0 +1,78 @@
+"""The peak memory of a worker, in bytes. The state follows the buffers of `program/buckets.py`."""
+
+from dataclasses import dataclass
+
+from gpt_static.planning.activations import Activations
+from gpt_static.planning.workload import Choice, Stage, Workload
+
+USABLE_SHARE = 0.9
+"""Of a device's memory. The rest is left for the estimate's error."""
+
+_CPU_PROCESS = 340_000_000  # Python and Paddle, as tools/benchmarks/plan.py measures them.
+_CPU_EXECUTOR = 500_000  # For each layer and micro-batch.
+_GPU_CONTEXT = 1_500_000_000  # An allowance for CUDA and NCCL, not a measurement.
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights: int
+    gradients: int
+    optimizer: int
+    """Adam's moments, and the fp32 master weights where programs read a 16-bit copy."""
+    activations: int
+    """With all working space."""
+    runtime: int
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def total(self) -> int:
+        return self.state + self.activations + self.runtime
+
+    def fits(self, capacity: float) -> bool:
+        return self.total <= USABLE_SHARE * capacity
+
+
+def peak_memory(workload: Workload, choice: Choice) -> Memory:
+    """Of the worker that needs the most."""
+    each = (stage_memory(workload, choice, stage) for stage in workload.distinct_stages(choice.layout))
+    return max(each, key=lambda memory: memory.total)
+
+
+def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> Memory:
+    layout, level, storage = choice.layout, choice.sharding_stage, workload.storage_bytes
+    matrices, shards = stage.matrices, layout.sharding
+    weights = 4 * matrices // shards if level == 3 else storage * matrices
+    weights += storage * stage.biases + 4 * stage.norms
+    gradients = 4 * matrices // (shards if level >= 2 else 1) + 4 * stage.vectors
+    masters = 0 if storage == 4 else stage.biases + matrices * (level < 3)
+    optimizer = (8 * (matrices + stage.vectors) + 4 * masters) // shards
+
+    held, direct = Activations(workload, choice, stage), _direct_gradients(choice, stage)
+    before_gradients = max(held.kept + max(held.head, held.backward), held.evaluation)
+    activations = max(before_gradients - direct, held.backward, held.update)
+    runtime = _GPU_CONTEXT if workload.gpu else _CPU_PROCESS + _CPU_EXECUTOR * stage.layers * layout.micro_batches
+    return Memory(weights, gradients, optimizer, activations, runtime)
+
+
+def least_memory(workload: Workload, choice: Choice, workers: int) -> int:
+    """Bytes that one of the devices or machines is certain to need, if each has `workers` workers.
+
+    It leaves out the runtime and all working space, and does not take two workers to peak at the same moment.
+    """
+    layout = choice.layout
+    buffers, passing = [], []
+    for stage in workload.stages(layout):
+        direct = _direct_gradients(choice, stage)
+        buffers.append(stage_memory(workload, choice, stage).state - direct)
+        passing.append(max(direct, Activations(workload, choice, stage).kept))
+    if workers == layout.workers:
+        return sum(buffers) * workers // layout.pp + max(passing)
+    return (workers - 1) * min(buffers) + max(map(sum, zip(buffers, passing, strict=True)))
+
+
+def _direct_gradients(choice: Choice, stage: Stage) -> int:
+    """Those that have no buffer, and take the memory that the activations leave."""
+    return 4 * stage.layers * stage.block * (choice.layout.replicas == choice.layout.micro_batches == 1)

@@ -1,0 +1,56 @@
+"""Every layout of some devices, ranked."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from gpt_static.config.layout import Layout, divisors
+from gpt_static.config.train import DEFAULT_MICRO_BATCH_SIZE, BatchOptions
+from gpt_static.planning.cost import Cost, step_cost
+from gpt_static.planning.memory import Memory, peak_memory
+from gpt_static.planning.workload import Choice, Workload
+
+MOST_DEVICES = 4096
+
+
+@dataclass(frozen=True)
+class Estimate:
+    choice: Choice
+    memory: Memory
+    cost: Cost
+
+
+def rank(workload: Workload, devices: int, batch: BatchOptions, capacity: float) -> list[Estimate]:
+    """The degrees that fit, fastest first, each with its best sharding stage, recompute and micro-batch size."""
+    fitting = [
+        Estimate(choice, memory, step_cost(workload, choice))
+        for choice in choices(workload, devices, batch)
+        if (memory := peak_memory(workload, choice)).fits(capacity)
+    ]
+    best: dict[str, Estimate] = {}
+    for estimate in sorted(fitting, key=lambda each: (float(f"{each.cost.seconds:.9g}"), each.memory.total)):
+        best.setdefault(str(estimate.choice.layout), estimate)
+    return list(best.values())
+
+
+def on_more_devices(workload: Workload, devices: int, batch: BatchOptions, capacity: float) -> Estimate | None:
+    """The best layout at the first doubling of `devices` at which one fits."""
+    while (devices := 2 * devices) <= MOST_DEVICES:
+        if ranked := rank(workload, devices, batch, capacity):
+            return ranked[0]
+    return None
+
+
+def choices(workload: Workload, devices: int, batch: BatchOptions) -> Iterator[Choice]:
+    """All that training accepts. They share one global batch: by default, that of data parallelism alone."""
+    config, micro = workload.model.config, batch.micro_batch_size
+    total = batch.global_batch_size or devices * (DEFAULT_MICRO_BATCH_SIZE if micro == "auto" else micro)
+    sizes, degrees = divisors(total) if micro == "auto" else [micro], divisors(devices)
+    for mp, pp, sharding in product(degrees, repeat=3):
+        dp, spare = divmod(devices, mp * pp * sharding)
+        if spare or config.num_attention_heads % mp or pp > config.num_hidden_layers:
+            continue
+        for size, stage, recompute in product(sizes, (1, 2, 3) if sharding > 1 else (0,), (False, True)):
+            count, spare = divmod(total, dp * sharding * size)
+            if not spare:
+                yield Choice(Layout(dp, sharding, pp, mp, size, count), stage, recompute)

@@ -1,0 +1,28 @@
+"""Sizes, flags and advice, as text."""
+
+import shlex
+from collections.abc import Mapping
+
+from gpt_static.config.train import BatchOptions
+from gpt_static.planning.memory import USABLE_SHARE, peak_memory
+from gpt_static.planning.search import choices, on_more_devices
+from gpt_static.planning.workload import Workload
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.2f}"
+
+
+def as_flags(flags: Mapping[str, object]) -> str:
+    words = ([f"--{name}"] if value is True else [f"--{name}", str(value)] for name, value in flags.items())
+    return " ".join(map(shlex.join, words))
+
+
+def what_would_fit(workload: Workload, devices: int, batch: BatchOptions, capacity: float) -> str:
+    """For when no layout of `devices` does, though some are valid."""
+    least = min(peak_memory(workload, choice).total for choice in choices(workload, devices, batch))
+    advice = f"The leanest layout of {devices} device(s) needs {gigabytes(least / USABLE_SHARE)} GB on each."
+    if larger := on_more_devices(workload, devices, batch, capacity):
+        count, flags = larger.choice.layout.workers, as_flags(larger.choice.flags())
+        return f"{advice} On {count} devices of {gigabytes(capacity)} GB, this fits: {flags}"
+    return f"{advice} More devices of this size would not help: use larger ones, or a smaller model or --max_seq_len."

@@ -1,0 +1,116 @@
+"""What is to be trained, one way to lay it out, and the parameters that each worker then holds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gpt_static.config.layout import Layout
+from gpt_static.config.train import DeviceOptions
+from gpt_static.model.table import Model, Parameter
+from gpt_static.parallel.schedule import layers_of_stages
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    sharding_stage: int = 0
+    """0 without sharding."""
+    recompute: bool = False
+
+    def flags(self) -> dict[str, int]:
+        """The training flags that select it."""
+        layout = self.layout
+        degrees = {"dp": layout.dp, "sharding": layout.sharding, "pp": layout.pp, "mp": layout.mp}
+        flags = {f"{axis}_degree": degree for axis, degree in degrees.items() if degree > 1}
+        flags |= {"sharding_stage": self.sharding_stage} if self.sharding_stage else {}
+        flags |= {"use_recompute": True} if self.recompute else {}
+        return flags | {"micro_batch_size": layout.micro_batch_size, "global_batch_size": layout.global_batch_size}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One worker of a pipeline stage. Sizes count the elements of its tensor-parallel part, before sharding."""
+
+    index: int
+    is_last: bool
+    layers: int
+    block: int
+    """The matrices of one block."""
+    words: int
+    """The vocabulary table, or 0 on a stage without it."""
+    tables: int
+    """All embedding tables, with that one."""
+    biases: int
+    norms: int
+
+    @property
+    def matrices(self) -> int:
+        return self.layers * self.block + self.tables
+
+    @property
+    def vectors(self) -> int:
+        return self.biases + self.norms
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Model
+    seq_len: int
+    gpu: bool
+    hardware: DeviceOptions
+    _stages: dict[tuple[int, int], list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    @property
+    def compute_bytes(self) -> int:
+        """Of an element of a matrix product."""
+        return 2 if self.hardware.use_amp else 4
+
+    @property
+    def storage_bytes(self) -> int:
+        """Of an element of the residual stream, and of the weights that programs read."""
+        return 2 if self.hardware.use_amp and self.hardware.amp_level == "O2" else 4
+
+    @property
+    def fused(self) -> bool:
+        return not self.gpu and self.hardware.cpu_kernels
+
+    @property
+    def flash(self) -> bool:
+        """As `Device.has_flash_attention`, for a GPU of compute capability 8.0."""
+        size = self.model.config.head_size
+        return (self.hardware.use_amp and size <= 256 and size % 8 == 0) if self.gpu else self.fused
+
+    def stages(self, layout: Layout) -> list[Stage]:
+        """Kept, because a search asks for each many times."""
+        key = layout.pp, layout.mp
+        if key not in self._stages:
+            self._stages[key] = _stages(self.model, *key)
+        return self._stages[key]
+
+    def distinct_stages(self, layout: Layout) -> Iterable[Stage]:
+        """Of stages with equal parameters, the earliest: it holds the most micro-batches."""
+        return {(each.layers, each.tables, each.is_last): each for each in reversed(self.stages(layout))}.values()
+
+
+def _stages(model: Model, pp: int, mp: int) -> list[Stage]:
+    def count(parameters: Iterable[Parameter], role: str, *, matrices: bool) -> int:
+        return sum(_local_size(each, mp) for each in parameters if (each.role, each.decays) == (role, matrices))
+
+    block = model.blocks[0].parameters  # All blocks have the same shapes.
+    matrices, biases = count(block, "linear", matrices=True), count(block, "linear", matrices=False)
+    norms = count(block, "norm", matrices=False)
+    stages = []
+    for index, layers in enumerate(map(len, layers_of_stages(len(model.blocks), pp))):
+        is_last = index == pp - 1
+        ends = {*model.embedding.parameters * (index == 0), *model.head.parameters * is_last}
+        tables = [_local_size(each, mp) for each in ends if each.decays]
+        words = max((_local_size(each, mp) for each in ends if each.decays and each.split_axis is not None), default=0)
+        own_norms = layers * norms + count(ends, "norm", matrices=False)
+        stages.append(Stage(index, is_last, layers, matrices, words, sum(tables), layers * biases, own_norms))
+    return stages
+
+
+def _local_size(parameter: Parameter, mp: int) -> int:
+    if parameter.split_axis is None:
+        return parameter.size
+    length = parameter.shape[parameter.split_axis]
+    return parameter.size // length * -(-length // mp)
