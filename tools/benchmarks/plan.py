@@ -1,0 +1,61 @@
+"""The memory that `gpt-static plan` predicts, against the measured peak of the largest worker."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+from harness import Shape, Trainer, our_command, write_inputs
+
+from gpt_static.config.layout import choose_layout
+from gpt_static.config.model import read_model_config
+from gpt_static.config.train import train_config
+from gpt_static.model.families import build_model
+from gpt_static.planning.memory import Memory, peak_memory
+from gpt_static.planning.workload import Choice, Workload
+
+TARGET = 0.15
+BARE = Shape(2, 4, 4, 2, 1, 8)
+LONG = Shape(12, 128, 4, 512, 8, 256, 0.1)
+MIXED = Shape(8, 384, 6, 256, 2, 16384)
+WIDE = Shape(8, 768, 12, 32, 1, 8192)
+CASES: list[tuple[Shape, dict[str, object]]] = [
+    (LONG, {}),
+    (MIXED, {"use_amp": True, "amp_level": "O2", "use_recompute": True}),
+    (WIDE, {"dp_degree": 2}),
+    (WIDE, {"sharding_degree": 2, "sharding_stage": 3}),
+    (MIXED, {"mp_degree": 2}),
+    (LONG, {"pp_degree": 2, "global_batch_size": 24}),
+]
+
+
+def compare(shape: Shape, flags: Mapping[str, object]) -> tuple[Memory, int]:
+    """The plan, and the peak of two steps with a validation between them."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_inputs(shape, folder)
+        config = train_config({"model_name_or_path": folder, "micro_batch_size": shape.batch, "dry_run": True, **flags})
+        sizes, parallel = read_model_config(folder), config.parallel
+        layout = choose_layout(sizes, parallel, config.batch, None)
+        choice = Choice(layout, parallel.sharding_stage * (layout.sharding > 1), parallel.use_recompute)
+        planned = peak_memory(Workload(build_model(sizes), shape.seq_len, False, config.hardware), choice)
+        command = our_command(shape, folder, folder / "run", split="9,1,0", eval_freq=1, eval_iters=1, **flags)
+        with closing(Trainer(command)) as trainer:
+            return planned, trainer.peak_bytes()
+
+
+def main() -> None:
+    bare_plan, bare = compare(BARE, {})
+    print(f"A model of next to no size: {bare_plan.total / 1e6:.0f} MB planned, {bare / 1e6:.0f} MB measured.\n")
+    print("| Shape | Flags | Planned MB | Measured MB | Error | Error above the bare process |\n" + "|---" * 6 + "|")
+    for shape, flags in CASES:
+        planned, measured = compare(shape, flags)
+        errors = planned.total / measured - 1, (planned.total - bare_plan.total) / (measured - bare) - 1
+        cells = [str(shape), " ".join(f"--{name} {value}" for name, value in flags.items())]
+        cells += [f"{size / 1e6:.0f}" for size in (planned.total, measured)]
+        cells += [f"{error:+.1%}" + " (miss)" * (abs(error) > TARGET) for error in errors]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
