@@ -1,5 +1,6 @@
 """How workers and samples are divided, and why a division is impossible."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -82,7 +83,8 @@ def _data_parallel_degree(parallel: ParallelOptions, workers: int | None) -> int
 
 
 def divisors(number: int) -> list[int]:
-    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+    small = [candidate for candidate in range(1, math.isqrt(number) + 1) if number % candidate == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 def _nearest(value: int, valid: Iterable[int]) -> str:

@@ -74,7 +74,8 @@ def _check(workload: Workload, choice: Choice, room: _Room) -> None:
     if ranked := rank(workload, layout.workers, batch, capacity):
         advice = f"In place of its layout and batch flags, this fits: {as_flags(ranked[0].choice.flags())}"
     else:
-        advice = what_would_fit(workload, layout.workers, batch, capacity)
+        shared = "" if workload.gpu else "CPU workers share their machine's memory, so more need more machines. "
+        advice = shared + what_would_fit(workload, layout.workers, batch, capacity)
     place = "a GPU" if workload.gpu else "a machine"
     raise InputError(
         f"This run cannot fit: {layout} with --micro_batch_size {layout.micro_batch_size} needs at least "

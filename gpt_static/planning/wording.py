@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from gpt_static.config.train import BatchOptions
 from gpt_static.planning.memory import USABLE_SHARE, peak_memory
-from gpt_static.planning.search import choices, on_more_devices
+from gpt_static.planning.search import MOST_DEVICES, choices, on_more_devices
 from gpt_static.planning.workload import Workload
 
 
@@ -25,4 +25,4 @@ def what_would_fit(workload: Workload, devices: int, batch: BatchOptions, capaci
     if larger := on_more_devices(workload, devices, batch, capacity):
         count, flags = larger.choice.layout.workers, as_flags(larger.choice.flags())
         return f"{advice} On {count} devices of {gigabytes(capacity)} GB, this fits: {flags}"
-    return f"{advice} More devices of this size would not help: use larger ones, or a smaller model or --max_seq_len."
+    return f"{advice} Doubling them, up to {MOST_DEVICES}, does not help. Use larger ones, or a lower --max_seq_len."

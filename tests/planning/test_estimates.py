@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpt_static.backend.device import Device
 from gpt_static.backend.fusion.head import MOST_ROWS
-from gpt_static.config.layout import Layout, choose_layout
+from gpt_static.config.layout import Layout, choose_layout, divisors
 from gpt_static.config.model import ModelConfig
 from gpt_static.config.presets import PRESETS
 from gpt_static.config.train import BatchOptions, DeviceOptions, ParallelOptions, train_config
@@ -64,3 +64,8 @@ def test_choices_are_valid_and_their_bounds_are_below_their_estimates(devices, b
         peak = peak_memory(workload, choice)
         assert peak.total == max(stage_memory(workload, choice, each).total for each in workload.stages(choice.layout))
         assert least_memory(workload, choice, 1) < peak.total - peak.runtime
+
+
+@given(st.integers(1, 2000))
+def test_divisors(number):
+    assert divisors(number) == [each for each in range(1, number + 1) if number % each == 0]
