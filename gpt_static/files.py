@@ -48,3 +48,12 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold one JSON object, not a {type(content).__name__}.")
     return content
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or a numbered name beside it if a file is already there."""
+    candidate, number = path, 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_stem(f"{path.stem}-{number}")
+    return candidate

@@ -30,28 +30,33 @@ def join(strategy: Any) -> int:
 
 
 class Peers:
-    def __init__(self, world: Ring, rings: Sequence[Ring], device: Device, timeout: float) -> None:
-        """Open `rings`, which every worker must list in one global order."""
+    def __init__(self, world: Ring, device: Device, timeout: float) -> None:
+        """Open the ring of all workers, which is the same on any layout."""
         self.rank, self.size = world.rank, world.size
-        self._rings = {ring.id: ring for ring in rings}
-        self._device = device
+        self._rings: dict[int, Ring] = {}
+        self._device, self._timeout = device, timeout
         if world.size == 1:
             return
-        for ring in rings:
-            _open(ring, device, timeout)
         self._message = Variable("message", (world.size,))
         self._memory = Memory(device)
         self._memory.allocate([self._message])
+        self.connect([world])
         graph = Graph()
-        with graph.job("connect"):
-            for link in (ring for ring in rings if ring.is_link):
-                _greet(link)
         with graph.job("share"):
             collectives.all_reduce_in_place(graph.variable(self._message), world)
-        programs = lowering.lower(graph, device)
-        if "connect" in programs:
-            Plan({"connect": programs.pop("connect")}, [("connect", 0)], self._memory).run({})
-        self._sharing = Plan(programs, [("share", 0)], self._memory)
+        self._sharing = Plan(lowering.lower(graph, device), [("share", 0)], self._memory)
+
+    def connect(self, rings: Sequence[Ring]) -> None:
+        """Open `rings`, which every worker must list in one global order."""
+        for ring in (ring for ring in rings if ring.id not in self._rings):
+            _open(ring, self._device, self._timeout)
+            self._rings[ring.id] = ring
+        graph = Graph()
+        with graph.job("greet"):
+            for link in (ring for ring in rings if ring.is_link):
+                _greet(link)
+        if graph.jobs:
+            Plan(lowering.lower(graph, self._device), [("greet", 0)], self._memory).run({})
 
     @property
     def is_first(self) -> bool:
@@ -81,7 +86,8 @@ class Peers:
                 raise
             ring_id, operation, reason = failure
             ring = self._rings[ring_id]
-            cause = "no answer within --comm_timeout" if "Timed out" in reason else re.sub(r"^\[.*?\] *", "", reason)
+            timed_out = re.search("timed out|timeout", reason, re.IGNORECASE)
+            cause = "no answer within --comm_timeout" if timed_out else "the connection was lost"
             raise RunError(
                 f"Rank {self.rank}: {operation} on the {ring.name} ring (ranks {list(ring.ranks)}) failed: {cause}. "
                 "Another worker has died or is stuck. The same command goes on from the last checkpoint."

@@ -86,6 +86,19 @@ def usable_cores() -> int:
         return cores
 
 
+def free_memory() -> int:
+    """Bytes that the machine, and this process's container, can still give. 0 if the system does not say."""
+    try:
+        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    except (OSError, IndexError):
+        return 0
+    try:
+        limit, used = (int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current"))
+        return min(free, limit - used)
+    except (OSError, ValueError):
+        return free
+
+
 def _launcher_chose_threads() -> bool:
     """Importing Paddle sets OMP_NUM_THREADS=1, so fleetrun hands it to its workers as if the user had."""
     if os.environ.get("OMP_NUM_THREADS") != "1" or "PADDLE_TRAINERS_NUM" not in os.environ:

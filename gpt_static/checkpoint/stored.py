@@ -69,7 +69,8 @@ class Stored:
             values = self.span.read(first * row, (last - first) * row).view(storage)
         values = values.reshape(last - first, *self.shape[1:])
         if self.dtype == "bfloat16":
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            widened: NDArray[np.float32] = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            return widened
         return values.astype(np.float32, copy=False)
 
     def equals(self, other: "Stored") -> bool:

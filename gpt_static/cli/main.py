@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from gpt_static.cli import convert, demo, evaluate, generate, inspect, plan, prepare, selfcheck, train
-from gpt_static.errors import InputError, RunError
+from gpt_static.errors import InputError, RunError, StoppedError
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
@@ -38,6 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _dispatch(arguments)
     except InputError as error:
         _fail(str(error), 2)
+    except StoppedError as stop:
+        if str(stop):
+            print(f"gpt-static: {stop}", file=sys.stderr)
+        sys.exit(stop.status)
     except (RunError, OSError) as error:
         _fail(str(error), 1)
     except KeyboardInterrupt:

@@ -112,6 +112,13 @@ class LoopOptions:
 
     max_steps: int = option(500000, at_least=1, help="The step at which training ends.")
     save_steps: int = option(500, at_least=1, help="Steps between checkpoints. The last step is saved too.")
+    save_total_limit: int | None = option(None, at_least=1, help="Keep only this many checkpoints, the newest.")
+    save_only_model: bool = option(
+        False, help="Save weights alone, a third of the size. A run cannot resume from them."
+    )
+    max_restarts: int = option(
+        0, at_least=0, help="How often `gpt-static train` restarts failed workers from the last checkpoint."
+    )
     logging_freq: int = option(1, at_least=1, help="Steps between reports on the console.")
     eval_freq: int = option(500, at_least=1, help="Steps between validations.")
     eval_iters: int = option(

@@ -70,6 +70,11 @@ class State:
                     values = self.memory.read(variable, start, start + box.size).reshape(box.shape)
                     yield Piece(name, shape, real, values[real.within(box)])
 
+    @property
+    def saved_bytes(self) -> int:
+        """At most what `pieces` gives: fp32 weights and two moments."""
+        return 12 * sum(bucket.shard_size for bucket in self._worker.buckets if self._saves(bucket))
+
     def _saves(self, bucket: Bucket) -> bool:
         """Of the workers with equal shards, one saves. Data-parallel replicas take turns, so that all write."""
         rings = self._worker.rings

@@ -22,6 +22,10 @@ class Console:
     def say(self, text: str) -> None:
         self._output.print(text)
 
+    def warn(self, text: str) -> None:
+        if not self._output.quiet:
+            print(f"gpt-static: warning: {text}", file=sys.stderr)
+
     @contextmanager
     def progress(self, step: int, max_steps: int) -> Iterator[None]:
         if self._output.quiet or not sys.stdout.isatty():

@@ -1,13 +1,12 @@
 """The dashboards that mirror a run's metrics."""
 
-import contextlib
-import io
 import re
+import struct
 import time
 from pathlib import Path
 from typing import Protocol
 
-from visualdl import LogWriter
+from visualdl.component.base_component import scalar
 
 LOG_FOLDER = "train_log"
 
@@ -34,14 +33,15 @@ class VisualDL:
         last = max((int(name[1]) for name in names if name), default=0)
         self.is_empty = rewound or not last
         stamp = max(int(time.time()), last + 1) if self.is_empty else last
-        with contextlib.redirect_stdout(io.StringIO()):  # It announces that it appends.
-            self._writer = LogWriter(str(folder), file_name=f"vdlrecords.{stamp}.log", max_queue=1000, flush_secs=5)
+        # Not through LogWriter, whose thread dies on a full disk and leaves its caller waiting for ever.
+        self._file = (folder / f"vdlrecords.{stamp}.log").open("ab")
 
     def add(self, tag: str, step: int, value: float) -> None:
-        self._writer.add_scalar(tag, value, step)
+        record = scalar(tag, value, step, round(1000 * time.time())).SerializeToString()
+        self._file.write(struct.pack("<Q", len(record)) + record)
 
     def flush(self) -> None:
-        self._writer.flush()
+        self._file.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        self._file.close()

@@ -1,23 +1,29 @@
 """One worker's run: set up, then step, validate and save."""
 
+import signal
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from gpt_static.backend.device import open_device
 from gpt_static.backend.peers import Peers, join
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.checkpoint.native import NativeCheckpoint
+from gpt_static.errors import StoppedError
 from gpt_static.model.table import RandomWeights
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
 from gpt_static.program.engine import Engine
 from gpt_static.program.worker import Worker
+from gpt_static.train.agreement import check_same_job, check_shared_folder, verify_together
 from gpt_static.train.console import Console
 from gpt_static.train.job import Job
 from gpt_static.train.metrics import Metrics
 from gpt_static.train.profiling import Profiler
 from gpt_static.train.records import EvaluationRecord, TrainRecord
+from gpt_static.train.resume import find_resume_point
 from gpt_static.train.saver import Saver
+from gpt_static.train.signals import StopSignals
 from gpt_static.train.summary import describe_run
 from gpt_static.train.trainer import Trainer
 
@@ -25,26 +31,33 @@ TEST_FACTOR = 10
 
 
 class Run:
-    def __init__(self, job: Job, resumed: NativeCheckpoint | None, resources: ExitStack) -> None:
+    def __init__(self, job: Job, resources: ExitStack) -> None:
         config = job.config
         output_dir = config.files.output_dir
         device = open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
         strategy = make_strategy(job.layout, config.parallel, config.hardware, device)
         rings = Topology(strategy.layout).rings(join(strategy.fleet))
-        peers = Peers(rings.world, rings.shared(), device, config.parallel.comm_timeout)
+        self._signals = resources.enter_context(StopSignals())
+        self._peers = peers = Peers(rings.world, device, config.parallel.comm_timeout)
         resources.enter_context(peers.naming_failures())
+        check_same_job(job, peers)
+        check_shared_folder(output_dir, peers)
+        resume = find_resume_point(job, partial(verify_together, peers))
+        peers.connect(rings.shared())
         worker = Worker(job.model, job.seq_len, strategy, rings, device)
         self._engine = Engine(worker, config.optimizer, config.loop.seed)
         self._console = Console(silent=not peers.is_first, logging_freq=config.loop.logging_freq, workers=peers.size)
         for line in describe_run(job, strategy, device):
             self._console.say(line)
 
-        progress = self._load(job, resumed)
+        for step, cause in resume.passed_over.items():
+            self._console.warn(f"Passing over model_{step}, which is kept. {cause}")
+        progress = self._load(job, resume.checkpoint)
         _write_programs(self._engine, output_dir, peers.rank)
 
         self._options = config.loop
         self._trainer = Trainer(job, self._engine, progress)
-        self._saver = Saver(job, peers)
+        self._saver = resources.enter_context(closing(Saver(job, peers, self._console, list(resume.passed_over))))
         self._profiler = Profiler(job.profiler, output_dir, peers.rank, device, self._console)
         self._metrics = None
         if peers.is_first:
@@ -53,20 +66,27 @@ class Run:
     def train(self) -> None:
         options, trainer = self._options, self._trainer
         eval_iters = 0 if options.check_accuracy else options.eval_iters
+        stop_signal, traced = 0, False
         with self._console.progress(trainer.progress.step, options.max_steps):
-            for step in range(trainer.progress.step + 1, options.max_steps + 1):
+            while trainer.progress.step < options.max_steps and not (stop_signal or traced):
+                step = trainer.progress.step + 1
                 self._profiler.before(step)
                 record, pace = trainer.advance()
                 self._console.trained(record, pace)
                 self._record(record)
-                stop = self._profiler.after(step)
+                traced = self._profiler.after(step)
                 if step % options.eval_freq == 0:
                     self._report(trainer.evaluate("valid", eval_iters))
-                if (stop or step == options.max_steps or step % options.save_steps == 0) and not options.check_accuracy:
-                    self._save()
-                if stop:
-                    return
-        self._report(trainer.evaluate("test", TEST_FACTOR * eval_iters))
+                stop_signal = max(self._peers.share(self._signals.number))
+                is_last = bool(stop_signal) or traced or step == options.max_steps
+                if is_last or step % options.save_steps == 0:
+                    self._save(background=not is_last)
+                self._saver.poll()
+        if stop_signal:
+            message = f"Stopped by {signal.Signals(stop_signal).name} after step {step}. The same command goes on."
+            raise StoppedError(stop_signal, message if self._peers.is_first else "")
+        if not traced:
+            self._report(trainer.evaluate("test", TEST_FACTOR * eval_iters))
 
     def _load(self, job: Job, resumed: NativeCheckpoint | None) -> Progress:
         if resumed and resumed.manifest.progress:
@@ -79,10 +99,14 @@ class Run:
         self._engine.load(weights or RandomWeights(job.model, job.config.loop.seed), moments=updates is not None)
         return Progress(updates=updates or 0)
 
-    def _save(self) -> None:
+    def _save(self, *, background: bool) -> None:
+        if self._options.check_accuracy:
+            return
         if self._metrics:
             self._metrics.flush()
-        self._console.say(f"Saved {self._saver.save(self._engine.state.pieces(), self._trainer.progress)}")
+        state, with_moments = self._engine.state, not self._options.save_only_model
+        progress = self._trainer.progress
+        self._saver.begin(state.pieces(moments=with_moments), progress, state.saved_bytes, background=background)
 
     def _report(self, record: EvaluationRecord | None) -> None:
         if record:

@@ -36,12 +36,12 @@ class Metrics:
         self._file.write(json.dumps(record) + "\n")
         self._file.flush()
         self._mirror(record, self._dashboards)
+        for dashboard in self._dashboards:
+            dashboard.flush()
 
     def flush(self) -> None:
         """Call before a checkpoint, so that the records of its steps last as long as it does."""
         os.fsync(self._file.fileno())
-        for dashboard in self._dashboards:
-            dashboard.flush()
 
     def close(self) -> None:
         for dashboard in self._dashboards:

@@ -5,6 +5,7 @@ from pathlib import Path
 from gpt_static.backend.device import Device
 from gpt_static.backend.tracing import Trace
 from gpt_static.config.profiler import ProfilerOptions
+from gpt_static.files import unused_name
 from gpt_static.train.console import Console
 
 
@@ -33,18 +34,9 @@ class Profiler:
         if step + 1 in self._steps:
             self._trace.step()
             return False
-        path = _unused(self._path)
+        path = unused_name(self._path)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._trace.finish(path)
         self._trace = None
         self._console.say(f"Wrote the trace {path}. Open it in chrome://tracing or Perfetto.")
         return self._options.exit_on_finished
-
-
-def _unused(path: Path) -> Path:
-    """`path`, or a numbered name beside it if a file is already there."""
-    candidate, number = path, 1
-    while candidate.exists():
-        number += 1
-        candidate = path.with_stem(f"{path.stem}-{number}")
-    return candidate

@@ -1,67 +1,91 @@
 """Which checkpoint a run goes on from, and why it may not."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpt_static.checkpoint.manifest import NewerFormatError
 from gpt_static.checkpoint.native import NativeCheckpoint, is_native
 from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.checkpoint.tensors import check_shapes
 from gpt_static.config.model import read_model_config
 from gpt_static.errors import InputError
+from gpt_static.model.families import build_model
 from gpt_static.train.job import Job
 
 _ELSEWHERE = "use another --output_dir"
+_FLAGS = ("split", "max_seq_len", "seed")
 
 
-def find_resume_point(job: Job) -> NativeCheckpoint | None:
+@dataclass(frozen=True)
+class ResumePoint:
+    checkpoint: NativeCheckpoint | None = None
+    passed_over: Mapping[int, str] = field(default_factory=dict)
+    """The steps of newer checkpoints that cannot be resumed, and why."""
+
+
+def find_resume_point(job: Job, verify: Callable[[NativeCheckpoint], None] = lambda _: None) -> ResumePoint:
+    """`verify` reads a checkpoint's tensors, and raises `InputError` on every worker if any finds damage."""
     files = job.config.files
-    if files.output_dir.exists() and not files.output_dir.is_dir():
-        raise InputError(f"--output_dir {files.output_dir} is a file. Name a folder.")
     steps = saved_steps(files.output_dir)
-    if files.resume == "never" or (files.resume == "auto" and not steps):
-        if steps:
-            raise InputError(
-                f"--resume is never, but {files.output_dir} holds checkpoints, which a new run would overwrite. "
-                f"Drop the flag to go on from them, or {_ELSEWHERE}."
-            )
-        return None
-    newest = checkpoint_folder(files.output_dir, steps[-1]) if steps else None
-    folder = newest if newest and files.resume == "auto" else Path(files.resume)
-    checkpoint = _open(folder, job)
-    if newest and newest.resolve() != folder.resolve():
+    if files.resume == "never" and steps:
         raise InputError(
-            f"--resume names {folder}, but {files.output_dir} already goes up to {newest.name}. "
-            f"To branch off without mixing two runs, {_ELSEWHERE}."
+            f"--resume is never, but {files.output_dir} holds checkpoints, which a new run would overwrite. "
+            f"Drop the flag to go on from them, or {_ELSEWHERE}."
         )
+    if files.resume not in ("auto", "never"):
+        folder = Path(files.resume)
+        checkpoint = _open(folder)
+        if steps and checkpoint_folder(files.output_dir, steps[-1]).resolve() != folder.resolve():
+            raise InputError(
+                f"--resume names {folder}, but {files.output_dir} already goes up to model_{steps[-1]}. "
+                f"To branch off without mixing two runs, {_ELSEWHERE}."
+            )
+        _check_fit(checkpoint, job)
+        verify(checkpoint)
+        return ResumePoint(checkpoint)
+    passed_over = {}
+    for step in reversed(steps):
+        try:
+            checkpoint = _open(checkpoint_folder(files.output_dir, step))
+            verify(checkpoint)
+        except NewerFormatError:
+            raise
+        except InputError as error:
+            passed_over[step] = str(error)
+        else:
+            _check_fit(checkpoint, job)
+            return ResumePoint(checkpoint, passed_over)
+    if steps:
+        raise InputError(
+            f"No checkpoint in {files.output_dir} can be resumed. {passed_over[steps[-1]]} "
+            f"To start again, {_ELSEWHERE}; --model_name_or_path can take the weights of a checkpoint in any format."
+        )
+    return ResumePoint()
+
+
+def _open(folder: Path) -> NativeCheckpoint:
+    if not is_native(folder):
+        raise InputError(f"{folder} is not a gpt-static checkpoint: it has no manifest.")
+    checkpoint = NativeCheckpoint(folder)
+    if checkpoint.manifest.progress is None or checkpoint.manifest.stream is None:
+        raise InputError(f"{folder} holds weights, but not the state of a run.")
+    check_shapes(checkpoint.shapes, build_model(read_model_config(folder)).shapes, folder)
     return checkpoint
 
 
-def _open(folder: Path, job: Job) -> NativeCheckpoint:
-    if not is_native(folder):
-        raise InputError(
-            f"Cannot resume from {folder}: it is not a gpt-static checkpoint. "
-            f"To start from its weights, pass it as --model_name_or_path and {_ELSEWHERE}."
-        )
-    checkpoint = NativeCheckpoint(folder)
-    progress, stream = checkpoint.manifest.progress, checkpoint.manifest.stream
-    if progress is None or stream is None:
-        raise InputError(
-            f"Cannot resume from {folder}: it holds no training state. "
-            f"To start from its weights, pass it as --model_name_or_path and {_ELSEWHERE}."
-        )
+def _check_fit(checkpoint: NativeCheckpoint, job: Job) -> None:
+    folder, progress, stream = checkpoint.folder, checkpoint.manifest.progress, checkpoint.manifest.stream
+    assert progress and stream
     then = read_model_config(folder).architecture() | dataclasses.asdict(stream)
     now = job.model.config.architecture() | dataclasses.asdict(job.stream)
     labels = {"fingerprint": "the data's fingerprint (--input_dir)", **{name: f"--{name}" for name in _FLAGS}}
     changes = [f"{labels.get(key, key)} was {then[key]} and is now {now[key]}" for key in now if then[key] != now[key]]
     if changes:
         raise InputError(f"Cannot resume from {folder}: {'; '.join(changes)}. Change it back, or {_ELSEWHERE}.")
-    check_shapes(checkpoint.shapes, job.model.shapes, folder)
     if progress.step > job.config.loop.max_steps:
         raise InputError(
             f"{folder} is at step {progress.step}, past --max_steps {job.config.loop.max_steps}. "
             f"Raise that, or {_ELSEWHERE}."
         )
-    return checkpoint
-
-
-_FLAGS = ("split", "max_seq_len", "seed")

@@ -1,43 +1,116 @@
-"""Checkpoints that appear whole or not at all."""
+"""Checkpoints that are written in the background, and appear whole or not at all."""
 
+import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpt_static.backend.peers import Peers
+from gpt_static.backend.process import free_memory
 from gpt_static.checkpoint import native
 from gpt_static.checkpoint.manifest import Progress
-from gpt_static.checkpoint.run_folder import checkpoint_folder
+from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.checkpoint.tensors import Piece
-from gpt_static.files import sync, write_json
+from gpt_static.errors import RunError
+from gpt_static.files import sync, unused_name, write_json
+from gpt_static.train.console import Console
 from gpt_static.train.job import Job
 
-_STAGING = ".checkpoint.partial"
+_STAGING, _REMOVING = ".checkpoint.partial", ".checkpoint.removing"
+_DONE, _WRITING, _FAILED = range(3)
 
 
 @dataclass(frozen=True)
-class Saver:
-    job: Job
-    peers: Peers
+class _Pending:
+    progress: Progress
+    writing: Future[None]
 
-    def save(self, pieces: Iterable[Piece], progress: Progress) -> Path:
-        """All workers write into a hidden folder, which the first one then renames."""
-        job, peers = self.job, self.peers
-        output_dir = job.config.files.output_dir
-        staging, folder = output_dir / _STAGING, checkpoint_folder(output_dir, progress.step)
-        if peers.is_first:
-            shutil.rmtree(staging, ignore_errors=True)  # What a killed save left behind.
-        peers.barrier()
-        native.write_pieces(staging, peers.rank, pieces)
-        peers.barrier()
-        if peers.is_first:
-            write_json(staging / "config.json", job.model.config.to_json())
-            if job.tokenizer:
-                job.tokenizer.save(staging)
-            native.write_manifest(staging, peers.size, progress, job.stream)
-            sync(staging)
-            staging.rename(folder)
-            sync(output_dir)
-        peers.barrier()
-        return folder
+
+class Saver:
+    """Every worker writes into a hidden folder, which the first then renames. All call the same methods together."""
+
+    def __init__(self, job: Job, peers: Peers, console: Console, passed_over: Sequence[int]) -> None:
+        """`passed_over` are the steps of checkpoints that could not be resumed. They are never removed."""
+        self._job, self._peers, self._console = job, peers, console
+        self._output_dir = job.config.files.output_dir
+        self._staging = self._output_dir / _STAGING
+        self._passed_over = set(passed_over)
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: _Pending | None = None
+
+    def begin(self, pieces: Iterable[Piece], progress: Progress, size: int, *, background: bool) -> None:
+        """Copy the state, of at most `size` bytes, and return while the copy is written.
+
+        Without `background`, or without room for the copy, write piece by piece and return when all is saved.
+        """
+        self.finish()
+        if self._peers.is_first:
+            for leftover in (_STAGING, _REMOVING):  # Of a run that was killed.
+                shutil.rmtree(self._output_dir / leftover, ignore_errors=True)
+        background = all(self._peers.share(background and _has_room(size)))
+        snapshot = list(pieces) if background else pieces
+        self._pending = _Pending(
+            progress, self._writer.submit(native.write_pieces, self._staging, self._peers.rank, snapshot)
+        )
+        if not background:
+            self.finish()
+
+    def finish(self) -> None:
+        # The workers keep answering each other, so a slow disk is not taken for a dead worker.
+        while self._pending:
+            wait([self._pending.writing], timeout=0.2)
+            self.poll()
+
+    def poll(self) -> None:
+        """Publish the checkpoint if every worker has written its part."""
+        if self._pending is None:
+            return
+        progress, writing = self._pending.progress, self._pending.writing
+        states = self._peers.share(_WRITING if not writing.done() else _FAILED if writing.exception() else _DONE)
+        if _WRITING in states:
+            return
+        self._pending = None
+        folder = checkpoint_folder(self._output_dir, progress.step)
+        if _FAILED in states:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            cause = writing.exception() or f"the write failed on rank {states.index(_FAILED)}"
+            raise RunError(
+                f"Cannot save {folder}: {cause}. Earlier checkpoints are intact. "
+                "Make room or mend the disk, and run the same command again."
+            )
+        if self._peers.is_first:
+            self._publish(folder, progress)
+            self._remove_old(progress.step)
+        self._peers.barrier()
+        self._console.say(f"Saved {folder}")
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _publish(self, folder: Path, progress: Progress) -> None:
+        job = self._job
+        write_json(self._staging / "config.json", job.model.config.to_json())
+        if job.tokenizer:
+            job.tokenizer.save(self._staging)
+        state = (None, None) if job.config.loop.save_only_model else (progress, job.stream)
+        native.write_manifest(self._staging, self._peers.size, *state)
+        sync(self._staging)
+        if folder.exists():
+            folder.rename(unused_name(folder.with_name(f"{folder.name}_passed_over")))
+            self._passed_over.discard(progress.step)
+        self._staging.rename(folder)
+        sync(self._output_dir)
+
+    def _remove_old(self, newest: int) -> None:
+        limit = self._job.config.loop.save_total_limit
+        steps = [step for step in saved_steps(self._output_dir) if step <= newest and step not in self._passed_over]
+        for step in steps[:-limit] if limit else ():
+            # Under another name first, so that a kill leaves no half of a checkpoint behind.
+            shutil.rmtree(checkpoint_folder(self._output_dir, step).rename(self._output_dir / _REMOVING))
+
+
+def _has_room(size: int) -> bool:
+    """Whether this machine's workers can all hold a copy, with as much again to spare."""
+    return 2 * size * int(os.environ.get("PADDLE_LOCAL_SIZE", 1)) <= free_memory()

@@ -1,14 +1,21 @@
 """From a configuration to a finished run."""
 
+import errno
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import filelock
 
 from gpt_static.backend.process import start_paddle
 from gpt_static.config.train import TrainConfig
-from gpt_static.errors import InputError
+from gpt_static.errors import InputError, RunError
 from gpt_static.train.job import open_job
 from gpt_static.train.launch import launch
 from gpt_static.train.resume import find_resume_point
+
+_WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES)
 
 
 def train(config: TrainConfig) -> None:
@@ -17,20 +24,52 @@ def train(config: TrainConfig) -> None:
     if config.parallel.dry_run:
         _dry_run(config, workers)
         return
+    if workers is not None and config.loop.max_restarts:
+        raise InputError("--max_restarts needs `gpt-static train` to start the workers itself. Drop it, or fleetrun.")
     job = open_job(config, workers)
-    resumed = find_resume_point(job)
-    try:
-        config.files.output_dir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot create --output_dir {config.files.output_dir}: {error.strerror}.") from None
-    if workers is None and job.layout.workers > 1:
+    find_resume_point(job)  # What can be refused without reading tensors is refused before any worker starts.
+    output_dir = config.files.output_dir
+    _make_folder(output_dir)
+    if workers is None and (job.layout.workers > 1 or config.loop.max_restarts):
+        with _sole_use(output_dir):
+            pass  # The first worker will hold it.
         launch(config, job.layout.workers)
         return
-    start_paddle(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
-    from gpt_static.train.loop import Run  # Imports Paddle, which must come after its settings.
+    try:
+        with ExitStack() as resources:
+            if os.environ.get("PADDLE_TRAINER_ID", "0") == "0":
+                resources.enter_context(_sole_use(output_dir))
+            start_paddle(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
+            from gpt_static.train.loop import Run  # Imports Paddle, which must come after its settings.
 
-    with ExitStack() as resources:
-        Run(job, resumed, resources).train()
+            Run(job, resources).train()
+    except OSError as error:
+        if error.errno not in _WRITE_FAILURES:
+            raise
+        raise RunError(
+            f"Cannot write to {output_dir}: {error.strerror}. Earlier checkpoints are intact. "
+            "Make room or mend the disk, and run the same command again."
+        ) from error
+
+
+def _make_folder(output_dir: Path) -> None:
+    if output_dir.exists() and not output_dir.is_dir():
+        raise InputError(f"--output_dir {output_dir} is a file. Name a folder.")
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create --output_dir {output_dir}: {error.strerror}.") from None
+
+
+@contextmanager
+def _sole_use(output_dir: Path) -> Iterator[None]:
+    """The system lets go of the lock when its process ends, however it ends."""
+    try:
+        held = filelock.FileLock(output_dir / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another run is using {output_dir}. Stop it, or use another --output_dir.") from None
+    with held:
+        yield
 
 
 def _dry_run(config: TrainConfig, workers: int | None) -> None:

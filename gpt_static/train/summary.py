@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpt_static.backend import native
 from gpt_static.backend.device import Device
 from gpt_static.backend.process import thread_count
-from gpt_static.config.train import DeviceOptions, OptimizerOptions, TrainConfig
+from gpt_static.config.train import DeviceOptions, LoopOptions, OptimizerOptions, TrainConfig
 from gpt_static.model.table import Model
 from gpt_static.parallel.strategy import Strategy
 from gpt_static.train.job import Job
@@ -74,6 +74,8 @@ def idle_flags(config: TrainConfig, strategy: Strategy) -> Iterator[str]:
             name for name in ("hidden_dropout_prob", "attention_probs_dropout_prob") if getattr(config.model, name)
         ]
         yield from (f"--{name} (with --check_accuracy)" for name in given)
+        saving = changed(config.loop, LoopOptions(), "save_total_limit", "save_only_model")
+        yield from (f"{flag} (with --check_accuracy)" for flag in saving)
 
 
 _AMP_FLAGS = ("amp_level", "amp_dtype", "scale_loss")

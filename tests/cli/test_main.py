@@ -48,7 +48,7 @@ def refusal(capsys, *arguments):
 )
 def test_bad_flags(workspace, capsys, change, message):
     assert message in refusal(capsys, "train", *as_arguments(workspace.flags(**change)))
-    assert not list(workspace.folder.glob("run/*"))
+    assert not list(workspace.folder.glob("run/[!.]*"))
 
 
 def test_bad_files(workspace, capsys):

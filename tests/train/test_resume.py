@@ -56,7 +56,7 @@ def test_a_checkpoint_as_the_model_gives_its_weights_and_a_new_run(workspace):
 
 def test_other_inputs_are_refused_by_name_and_nothing_changes(workspace):
     run = workspace.train(save_steps=2)
-    files = {path: path.read_bytes() for path in run.folder.rglob("*") if path.is_file()}
+    files = {path: path.read_bytes() for path in run.folder.rglob("*") if path.is_file() and path.name != ".lock"}
     refusals = [
         ({"input_dir": write_corpus(workspace.folder / "other", seed=1)}, "data's fingerprint"),
         (
@@ -78,7 +78,9 @@ def test_other_inputs_are_refused_by_name_and_nothing_changes(workspace):
     for change, message in refusals:
         with pytest.raises(InputError, match=message):
             workspace.train(**{"max_steps": 8} | change)
-    assert {path: path.read_bytes() for path in run.folder.rglob("*") if path.is_file()} == files
+    assert {
+        path: path.read_bytes() for path in run.folder.rglob("*") if path.is_file() and path.name != ".lock"
+    } == files
 
 
 def test_moved_data_and_an_equal_split_resume(workspace):

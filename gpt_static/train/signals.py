@@ -1,0 +1,31 @@
+"""SIGTERM and SIGINT, noted so that the run can end at a step of its own choosing."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class StopSignals:
+    """While entered, any number of these signals do no more than set `number`."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._before: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # Python lets no other thread set handlers.
+            for number in STOP_SIGNALS:
+                self._before[number] = signal.signal(number, self._note)
+                signal.siginterrupt(number, False)  # Paddle takes an interrupted system call for a broken socket.
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            # A launcher repeats its signal, which must not cut short a process that is already on its way out.
+            signal.signal(number, signal.SIG_IGN if self.number and number == signal.SIGTERM else handler)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        self.number = self.number or number
