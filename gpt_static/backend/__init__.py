@@ -1,1 +1,5 @@
 """The only users of Paddle's private APIs."""
+
+from pkgutil import extend_path
+
+__path__ = extend_path(__path__, __name__)  # For the compiled modules; see gpt_static/__init__.py.

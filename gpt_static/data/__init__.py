@@ -1,1 +1,5 @@
 """From text to token files, and from token files to batches."""
+
+from pkgutil import extend_path
+
+__path__ = extend_path(__path__, __name__)  # For the compiled modules; see gpt_static/__init__.py.

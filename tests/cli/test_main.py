@@ -1,15 +1,17 @@
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gpt_static
 from gpt_static.cli.main import main
-from tests.support.runs import DATA, Result, as_arguments, run_command, write_model
+from tests.support.runs import DATA, ROOT, Result, as_arguments, run_command, write_model
 from tools import flag_reference
 
 
@@ -112,3 +114,13 @@ def test_the_demo_learns(tmp_path):
     losses = Result(tmp_path / "my demo").column("loss")
     assert losses[-1] < 0.6 * losses[0]
     assert f"--logdir '{tmp_path}/my demo/train_log'" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_script_of_an_unbuilt_checkout_uses_the_installed_kernels(workspace):
+    checkout = workspace.folder / "checkout"
+    package = Path(gpt_static.__file__).parent
+    shutil.copytree(package, checkout / "gpt_static", ignore=shutil.ignore_patterns("*.so"))
+    command = [sys.executable, shutil.copy(ROOT / "run_pretrain_static.py", checkout), *as_arguments(workspace.flags())]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, timeout=120, check=True)
+    assert Result(workspace.folder / "run").column("step") == [1, 2, 3, 4]

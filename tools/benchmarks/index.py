@@ -1,8 +1,8 @@
 """Time the sample index beside fast-dataindex's, the start on a huge dataset, and reading's share of a step.
 
 fast-dataindex needs NumPy 1, so give it an environment of its own:
-    python -m venv /tmp/peer && /tmp/peer/bin/pip install fast-dataindex==0.1.2
-    python tools/benchmarks/index.py --peer_python /tmp/peer/bin/python
+    python -m venv .venv-peer && .venv-peer/bin/pip install fast-dataindex==0.1.2
+    python tools/benchmarks/index.py --peer_python .venv-peer/bin/python
 """
 
 import argparse
