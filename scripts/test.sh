@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh test
-PATH=$PWD/.venv/bin:$PATH exec pytest "$@"
+# Two files at a time, on a thread each: most of the time goes to starting processes, which uses one core.
+OMP_NUM_THREADS=1 PATH=$PWD/.venv/bin:$PATH exec pytest --numprocesses 2 --dist loadfile "$@"
