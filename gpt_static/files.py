@@ -1,5 +1,6 @@
 """Writes that appear whole or not at all, and JSON reads that name what is wrong."""
 
+import ctypes
 import json
 import os
 from collections.abc import Iterator
@@ -9,6 +10,9 @@ from typing import IO, Any
 
 from gpt_static.errors import InputError
 
+_LIBC = ctypes.CDLL(None)
+_SYNC_FILE_RANGE_WRITE = 2
+
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
@@ -17,6 +21,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def start_writing_back(stream: IO[bytes]) -> None:
+    """Have the disk take what is written so far, without waiting for it, so that the closing `sync` is short."""
+    _LIBC.sync_file_range(stream.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 @contextmanager

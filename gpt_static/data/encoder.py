@@ -26,7 +26,7 @@ class Encoder:
         self.documents = self.tokens = self.empty_documents = 0
         self._config = config
         self._tokenizer = tokenizer
-        self._ending = np.array([tokenizer.eos_id], np.uint32) if tokenizer and config.append_eos else None
+        self._ending = np.array([tokenizer.eos_id], np.uint32).data if tokenizer and config.append_eos else None
 
     def encode(self, documents: Iterator[Document]) -> Generator[list[Ids], None, None]:
         pending: deque[tuple[int, Future[list[list[Ids]]]]] = deque()
@@ -74,7 +74,9 @@ class Encoder:
                 self.empty_documents += 1
                 continue
             if self._ending is not None:
-                sentences[-1] = np.concatenate((sentences[-1], self._ending))
+                # np.concatenate would let go of the GIL, and wait to get it back, for every document.
+                joined = b"".join((sentences[-1].astype(np.uint32, copy=False).data, self._ending))
+                sentences[-1] = np.frombuffer(joined, np.uint32)
             self.documents += 1
             self.tokens += sum(map(len, sentences))
             yield sentences

@@ -19,10 +19,11 @@ from gpt_static.data.metadata import KEY, Metadata
 from gpt_static.data.store import Ids, TokenStore
 from gpt_static.data.tokenizer_spec import TokenizerSpec
 from gpt_static.errors import InputError
+from gpt_static.files import start_writing_back
 
 Documents = Iterable[Sequence[Ids]]
 FIX = "Copy the dataset's files again, or prepare the text again."
-_WRITE_TOKENS = 1 << 18
+_WRITE_TOKENS = 1 << 20
 # NumPy parses a header as Python source and trusts its shape, so damage surfaces in many forms.
 _DAMAGE = (
     ValueError,
@@ -123,6 +124,7 @@ def write_ids(stream: IO[bytes], documents: Documents, tokenizer: TokenizerSpec 
         block = np.concatenate(waiting, dtype=dtype, casting="unsafe")
         waiting.clear()
         stream.write(block.data)
+        start_writing_back(stream)
         return int(block.max(initial=0))
 
     for sentences in documents:

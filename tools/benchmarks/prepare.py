@@ -17,13 +17,14 @@ import tokenizers
 
 from gpt_static.data.tokenizer import load_tokenizer
 
-# The clock starts after the imports, and stops when the files are on the disk. Loading the tokenizer counts.
+# The clock starts after the imports, and stops when the files are on the disk. Loading the tokenizer counts,
+# but from a file: how long a hub takes to answer is no part of the rate.
 PREPARE = """
 import sys, time
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.prepare import prepare
 started = time.perf_counter()
-prepare(PrepareConfig((sys.argv[1],), sys.argv[2], sys.argv[3], append_eos=True, overwrite=True))
+prepare(PrepareConfig((sys.argv[1],), sys.argv[2], sys.argv[3], append_eos=True))
 print(time.perf_counter() - started, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 DOCUMENT_CHARACTERS = 8000
@@ -58,10 +59,11 @@ def time_bare(description: str, texts: list[str]) -> float:
     return seconds
 
 
-def time_prepare(path: Path, model_name: str) -> tuple[float, float]:
+def time_prepare(path: Path, tokenizer: Path) -> tuple[float, float]:
     """Seconds, and peak megabytes."""
-    command = [sys.executable, "-c", PREPARE, str(path), str(path.with_suffix("")), model_name]
-    seconds, kibibytes = map(float, subprocess.check_output(command).split())
+    with tempfile.TemporaryDirectory(dir=path.parent) as output:
+        command = [sys.executable, "-c", PREPARE, str(path), f"{output}/tokens", str(tokenizer)]
+        seconds, kibibytes = map(float, subprocess.check_output(command).split())
     return seconds, kibibytes * 1024 / 1e6
 
 
@@ -70,7 +72,7 @@ def main() -> None:
     parser.add_argument("--text_dir", type=Path, default=Path(sysconfig.get_path("purelib")))
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--model_name", default="gpt2-en")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
     description = load_tokenizer(flags.model_name).spec.files["tokenizer.json"].decode()
     texts = list(texts_in(flags.text_dir, flags.megabytes))
@@ -80,10 +82,12 @@ def main() -> None:
         once.write_bytes(content)
         with tenfold.open("wb") as stream:
             stream.writelines([content] * 10)
+        tokenizer = Path(scratch, "tokenizer.json")
+        tokenizer.write_text(description)
         os.sync()  # Or the disk would still be taking the input while the output is timed.
-        rounds = [(time_bare(description, texts), *time_prepare(once, flags.model_name)) for _ in range(flags.rounds)]
+        rounds = [(time_bare(description, texts), *time_prepare(once, tokenizer)) for _ in range(flags.rounds)]
         long_bare = time_bare(description, texts * 10)
-        long_seconds, long_peak = time_prepare(tenfold, flags.model_name)
+        long_seconds, long_peak = time_prepare(tenfold, tokenizer)
     bare, seconds, peak = map(statistics.median, zip(*rounds, strict=True))
     print("| Text MB | Bare MB/s | prepare MB/s | Share | Peak MB |\n|---|---|---|---|---|")
     for size, theirs, ours, memory in (
