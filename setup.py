@@ -127,6 +127,7 @@ setup(
     ext_modules=[
         paddle_library("_kernels", "csrc/kernels"),
         paddle_library("_gloo", "csrc/gloo"),
+        paddle_library("_rendezvous", "csrc/rendezvous"),
         data_module("_index", "csrc/index"),
         data_module("_blend", "csrc/blend"),
     ],

@@ -1,4 +1,5 @@
 // The custom ops that stand in for Paddle's collectives on a CPU. gpt_static/backend/gloo.py puts them into programs.
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -22,11 +23,12 @@ using Types = std::vector<DataType>;
 // Paddle's executor drops the text of an exception, so the last failure waits here for Python.
 std::string failure;
 
+std::map<int, Ring> rings;
+
 template <class Work>
 void on_ring(int id, const char* operation, Work work) {
   try {
-    Ring ring(id);
-    work(ring);
+    work(rings.try_emplace(id, id).first->second);
   } catch (const std::exception& error) {
     failure = std::to_string(id) + "\n" + operation + "\n" + error.what();
     PADDLE_THROW(common::errors::Unavailable("%s", failure));
@@ -134,7 +136,15 @@ Types cross_entropy_backward_types(DataType softmax, DataType, DataType) { retur
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-EXPORT void gpt_static_set_timeout(int id, double seconds) { Ring(id).set_timeout(seconds); }
+// False if it failed.
+EXPORT bool gpt_static_connect(int id, double timeout, bool share_memory) {
+  try {
+    on_ring(id, "connecting", [&](Ring& ring) { ring.connect(timeout, share_memory); });
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
 
 // The ring's id, the operation and Gloo's reason, a line each; or nothing.
 EXPORT const char* gpt_static_last_failure() { return failure.c_str(); }

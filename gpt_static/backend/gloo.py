@@ -7,6 +7,7 @@ float16, and half of them are stubs.
 import ctypes
 import functools
 import os
+from typing import Any
 
 import paddle
 from paddle.base import core
@@ -15,22 +16,31 @@ from gpt_static.backend import native, ops
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.fusion.rewriter import Rewriter, consumer
 from gpt_static.backend.graph import Operation, Program, dtype_of, editing
+from gpt_static.errors import InputError
+
+SHARING_VARIABLE = "GPT_STATIC_SHARED_MEMORY"
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = native.open_library("_gloo")
     library.gpt_static_last_failure.restype = ctypes.c_char_p
+    library.gpt_static_connect.restype = ctypes.c_bool
     core.load_op_meta_info_and_register_op(native.library_path("_gloo"))
     return library
 
 
-def open_ring(ring: Ring, timeout: float) -> None:
-    if os.environ.get("PADDLE_MASTER", "").startswith("127."):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # Gloo would listen on whatever the host's name resolves to.
-    store = core.create_or_get_global_tcp_store()
+def open_ring(ring: Ring, store: Any, timeout: float) -> None:
     core.CommContextManager.create_gloo_comm_context(store, str(ring.id), ring.rank, ring.size)
-    _library().gpt_static_set_timeout(ring.id, ctypes.c_double(timeout))
+    if not _library().gpt_static_connect(ring.id, ctypes.c_double(timeout), _may_share_memory()):
+        raise ConnectionError(str(last_failure()))
+
+
+def _may_share_memory() -> bool:
+    value = os.environ.get(SHARING_VARIABLE) or "1"
+    if value not in ("0", "1"):
+        raise InputError(f"{SHARING_VARIABLE} is {value!r}, but must be 0 or 1.")
+    return value == "1"
 
 
 def last_failure() -> tuple[int, str, str] | None:

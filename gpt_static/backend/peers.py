@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,15 @@ import paddle
 from paddle.base import core
 from paddle.distributed import fleet
 
-from gpt_static.backend import collectives, gloo, lowering, ops
+from gpt_static.backend import collectives, gloo, lowering, ops, rendezvous
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Variable, editing
 from gpt_static.backend.memory import Memory
 from gpt_static.backend.plan import Plan
 from gpt_static.errors import InputError, RunError
+
+_SILENCE, _LOSS = "no answer within --comm_timeout", "the connection was lost"
 
 
 def join(strategy: Any) -> int:
@@ -30,11 +33,13 @@ def join(strategy: Any) -> int:
 
 
 class Peers:
-    def __init__(self, world: Ring, device: Device, timeout: float) -> None:
+    def __init__(self, device: Device, timeout: float) -> None:
         """Open the ring of all workers, which is the same on any layout."""
-        self.rank, self.size = world.rank, world.size
+        self.rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
+        self.size = int(os.environ.get("PADDLE_TRAINERS_NUM", 1))
+        self.device, self.timeout = device, timeout
+        self._world = world = Ring("world", 0, tuple(range(self.size)), self.rank)
         self._rings: dict[int, Ring] = {}
-        self._device, self._timeout = device, timeout
         if world.size == 1:
             return
         self._message = Variable("message", (world.size,))
@@ -49,14 +54,15 @@ class Peers:
     def connect(self, rings: Sequence[Ring]) -> None:
         """Open `rings`, which every worker must list in one global order."""
         for ring in (ring for ring in rings if ring.id not in self._rings):
-            _open(ring, self._device, self._timeout)
             self._rings[ring.id] = ring
+            self._open(ring)
         graph = Graph()
         with graph.job("greet"):
             for link in (ring for ring in rings if ring.is_link):
                 _greet(link)
         if graph.jobs:
-            Plan(lowering.lower(graph, self._device), [("greet", 0)], self._memory).run({})
+            with self.watching("greeting the neighbouring stages"):
+                Plan(lowering.lower(graph, self.device), [("greet", 0)], self._memory).run({})
 
     @property
     def is_first(self) -> bool:
@@ -69,11 +75,22 @@ class Peers:
         numbers = np.zeros(self.size, np.float32)
         numbers[self.rank] = number
         self._memory.write(self._message, numbers)
-        self._sharing.run({})
-        return [int(found) for found in self._memory.read(self._message)]
+        with self.watching(_describe("all_reduce", self._world)):
+            self._sharing.run({})
+            return [int(found) for found in self._memory.read(self._message)]
 
-    def barrier(self) -> None:
-        self.share(0)
+    def tell(self, speaker: int, text: str) -> str:
+        """The short `text` of the rank `speaker`. Returns once all have called."""
+        own = text.encode(errors="replace")
+        length = self.share(len(own))[speaker]
+        words = [self.share(int.from_bytes(own[at : at + 3], "little"))[speaker] for at in range(0, length, 3)]
+        return b"".join(word.to_bytes(3, "little") for word in words)[:length].decode()
+
+    def watching(self, work: str) -> AbstractContextManager[None]:
+        """Bound a block that uses NCCL, whose collectives never time out. A CPU's do so one by one."""
+        if self.size == 1 or self.device.kind == "cpu":
+            return nullcontext()
+        return rendezvous.deadline(self.timeout, self._failure(work, _SILENCE))
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
@@ -81,35 +98,47 @@ class Peers:
         try:
             yield
         except (RuntimeError, OSError, ValueError) as error:
-            failure = gloo.last_failure() if self._rings and self._device.kind == "cpu" else None
+            failure = gloo.last_failure() if self._rings and self.device.kind == "cpu" else None
             if failure is None:
                 raise
             ring_id, operation, reason = failure
-            ring = self._rings[ring_id]
-            timed_out = re.search("timed out|timeout", reason, re.IGNORECASE)
-            cause = "no answer within --comm_timeout" if timed_out else "the connection was lost"
-            raise RunError(
-                f"Rank {self.rank}: {operation} on the {ring.name} ring (ranks {list(ring.ranks)}) failed: {cause}. "
-                "Another worker has died or is stuck. The same command goes on from the last checkpoint."
-            ) from error
+            cause = _SILENCE if re.search("timed out|timeout", reason, re.IGNORECASE) else _LOSS
+            raise RunError(self._failure(_describe(operation, self._rings[ring_id]), cause)) from error
+
+    def _open(self, ring: Ring) -> None:
+        if _opened().setdefault(ring.id, ring) != ring:
+            raise InputError("These workers have already trained on another layout. Launch new ones for each layout.")
+        work = _describe("the rendezvous", ring)
+        try:
+            with rendezvous.deadline(self.timeout, self._failure(work, _SILENCE)):
+                store = rendezvous.open_store(self._world, self.timeout)
+                if self.device.kind == "cpu":
+                    gloo.open_ring(ring, store, self.timeout)
+                else:
+                    members = hashlib.sha256(f"{ring.id} {ring.ranks}".encode()).hexdigest()
+                    core.CommContextManager.set_device_id(self.device.index)
+                    core.CommContextManager.create_nccl_comm_context(store, str(ring.id), ring.rank, ring.size, members)
+        except (InputError, RunError):
+            raise
+        except (RuntimeError, OSError, ValueError) as error:
+            reason = " ".join(str(error).split())[:200]
+            raise RunError(self._failure(work, f"{_LOSS} ({reason})")) from error
+
+    def _failure(self, work: str, cause: str) -> str:
+        return (
+            f"Rank {self.rank}: {work} failed: {cause}. "
+            "Another worker has died, is stuck or is out of reach. The same command goes on from the last checkpoint."
+        )
+
+
+def _describe(operation: str, ring: Ring) -> str:
+    return f"{operation} on the {ring.name} ring (ranks {list(ring.ranks)})"
 
 
 @functools.cache
 def _opened() -> dict[int, Ring]:
     """Paddle keeps rings for the life of the process, and would silently reuse one of an earlier layout."""
     return {}
-
-
-def _open(ring: Ring, device: Device, timeout: float) -> None:
-    if _opened().setdefault(ring.id, ring) != ring:
-        raise InputError("These workers have already trained on another layout. Launch new ones for each layout.")
-    if device.kind == "cpu":
-        gloo.open_ring(ring, timeout)
-        return
-    members = hashlib.sha256(f"{ring.id} {ring.ranks}".encode()).hexdigest()
-    core.CommContextManager.set_device_id(device.index)
-    store = core.create_or_get_global_tcp_store()
-    core.CommContextManager.create_nccl_comm_context(store, str(ring.id), ring.rank, ring.size, members)
 
 
 def _greet(link: Ring) -> None:

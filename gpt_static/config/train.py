@@ -147,7 +147,7 @@ class ParallelOptions:
     pp_degree: int = option(1, at_least=1, help="Pipeline stages, which split the list of layers.")
     use_recompute: bool = option(False, help="Keep only each block's input, and run the block again in backward.")
     comm_timeout: float = option(
-        1800.0, at_least=1, below=1e9, help="Seconds for which a worker waits for another in a step."
+        1800.0, at_least=1, below=1e9, help="Seconds for which a worker waits for a silent one."
     )
     dry_run: bool = option(
         False, help="Build every worker's programs and check their collectives. Needs no data, weights or devices."

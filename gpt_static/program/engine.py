@@ -63,6 +63,10 @@ class Engine:
 
     def load(self, source: TensorSource, *, moments: bool = False) -> None:
         self.state.load(source, moments=moments)
+        self.publish()
+
+    def publish(self) -> None:
+        """Call on all workers, after their state has been loaded."""
         publishing = publishing_step(self.worker)
         if publishing.order:
             self._plan(publishing).run({})

@@ -2,6 +2,7 @@
 
 import secrets
 import zlib
+from functools import partial
 from pathlib import Path
 
 from gpt_static.backend.peers import Peers
@@ -9,6 +10,7 @@ from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.config.options import to_values
 from gpt_static.errors import InputError
 from gpt_static.train.job import Job
+from gpt_static.train.patience import patiently
 
 _LARGEST = 2**24
 # Each machine may have its own paths. What they lead to is compared instead.
@@ -18,6 +20,7 @@ _PATHS = {"input_dir", "output_dir", "model_name_or_path", "tokenizer_name_or_pa
 def check_same_job(job: Job, peers: Peers) -> None:
     facts = {f"--{name}": value for name, value in to_values(job.config).items() if name not in _PATHS}
     facts |= {"the data (--input_dir)": job.data.fingerprint, "the model (--model_name_or_path)": job.model.config}
+    facts["the layout (--micro_batch_size)"] = job.layout
     for name, value in facts.items():
         digests = peers.share(zlib.crc32(repr(value).encode()) % _LARGEST)
         for rank in (rank for rank, digest in enumerate(digests) if digest != digests[0]):
@@ -43,11 +46,4 @@ def check_shared_folder(output_dir: Path, peers: Peers) -> None:
 
 def verify_together(peers: Peers, checkpoint: NativeCheckpoint) -> None:
     """Each worker reads its share of the pieces."""
-    problem = None
-    try:
-        checkpoint.verify(peers.rank, peers.size)
-    except InputError as error:
-        problem = error
-    damaged = peers.share(problem is not None)
-    if any(damaged):
-        raise problem or InputError(f"Rank {damaged.index(1)} found a damaged piece in {checkpoint.folder}.")
+    patiently(peers, f"checking {checkpoint.folder}", partial(checkpoint.verify, peers.rank, peers.size))

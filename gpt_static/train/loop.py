@@ -5,10 +5,10 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from gpt_static.backend.device import open_device
 from gpt_static.backend.peers import Peers, join
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.checkpoint.native import NativeCheckpoint
+from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.errors import StoppedError
 from gpt_static.model.table import RandomWeights
 from gpt_static.parallel.strategy import make_strategy
@@ -19,6 +19,7 @@ from gpt_static.train.agreement import check_same_job, check_shared_folder, veri
 from gpt_static.train.console import Console
 from gpt_static.train.job import Job
 from gpt_static.train.metrics import Metrics
+from gpt_static.train.patience import patiently
 from gpt_static.train.profiling import Profiler
 from gpt_static.train.records import EvaluationRecord, TrainRecord
 from gpt_static.train.resume import find_resume_point
@@ -31,15 +32,14 @@ TEST_FACTOR = 10
 
 
 class Run:
-    def __init__(self, job: Job, resources: ExitStack) -> None:
+    def __init__(self, job: Job, peers: Peers, resources: ExitStack) -> None:
         config = job.config
         output_dir = config.files.output_dir
-        device = open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
+        device = peers.device
         strategy = make_strategy(job.layout, config.parallel, config.hardware, device)
         rings = Topology(strategy.layout).rings(join(strategy.fleet))
         self._signals = resources.enter_context(StopSignals())
-        self._peers = peers = Peers(rings.world, device, config.parallel.comm_timeout)
-        resources.enter_context(peers.naming_failures())
+        self._peers = peers
         check_same_job(job, peers)
         check_shared_folder(output_dir, peers)
         resume = find_resume_point(job, partial(verify_together, peers))
@@ -56,12 +56,14 @@ class Run:
         _write_programs(self._engine, output_dir, peers.rank)
 
         self._options = config.loop
-        self._trainer = Trainer(job, self._engine, progress)
+        self._trainer = Trainer(job, self._engine, peers, progress)
         self._saver = resources.enter_context(closing(Saver(job, peers, self._console, list(resume.passed_over))))
         self._profiler = Profiler(job.profiler, output_dir, peers.rank, device, self._console)
-        self._metrics = None
-        if peers.is_first:
-            self._metrics = resources.enter_context(closing(Metrics(output_dir, progress.step)))
+        self._metrics = patiently(
+            peers,
+            "reading the run's metrics",
+            lambda: resources.enter_context(closing(Metrics(output_dir, progress.step))) if peers.is_first else None,
+        )
 
     def train(self) -> None:
         options, trainer = self._options, self._trainer
@@ -91,13 +93,18 @@ class Run:
     def _load(self, job: Job, resumed: NativeCheckpoint | None) -> Progress:
         if resumed and resumed.manifest.progress:
             self._console.say(f"Resuming from {resumed.folder}")
-            self._engine.load(resumed, moments=True)
+            self._fill(resumed, moments=True)
             return resumed.manifest.progress
         weights, updates = job.origin.weights, job.origin.adam_updates
         if updates is not None:
             self._console.say(f"Going on with the checkpoint's Adam state, after {updates:,} updates")
-        self._engine.load(weights or RandomWeights(job.model, job.config.loop.seed), moments=updates is not None)
+        self._fill(weights or RandomWeights(job.model, job.config.loop.seed), moments=updates is not None)
         return Progress(updates=updates or 0)
+
+    def _fill(self, source: TensorSource, *, moments: bool) -> None:
+        patiently(self._peers, "loading weights", partial(self._engine.state.load, source, moments=moments))
+        with self._peers.watching("spreading the weights"):
+            self._engine.publish()
 
     def _save(self, *, background: bool) -> None:
         if self._options.check_accuracy:

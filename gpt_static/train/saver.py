@@ -2,9 +2,10 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gpt_static.backend.peers import Peers
@@ -17,8 +18,9 @@ from gpt_static.errors import RunError
 from gpt_static.files import sync, unused_name, write_json
 from gpt_static.train.console import Console
 from gpt_static.train.job import Job
+from gpt_static.train.patience import patiently
 
-_STAGING, _REMOVING = ".checkpoint.partial", ".checkpoint.removing"
+STAGING, _REMOVING = ".checkpoint.partial", ".checkpoint.removing"
 _DONE, _WRITING, _FAILED = range(3)
 
 
@@ -35,7 +37,7 @@ class Saver:
         """`passed_over` are the steps of checkpoints that could not be resumed. They are never removed."""
         self._job, self._peers, self._console = job, peers, console
         self._output_dir = job.config.files.output_dir
-        self._staging = self._output_dir / _STAGING
+        self._staging = self._output_dir / STAGING
         self._passed_over = set(passed_over)
         self._writer = ThreadPoolExecutor(1)
         self._pending: _Pending | None = None
@@ -46,9 +48,7 @@ class Saver:
         Without `background`, or without room for the copy, write piece by piece and return when all is saved.
         """
         self.finish()
-        if self._peers.is_first:
-            for leftover in (_STAGING, _REMOVING):  # Of a run that was killed.
-                shutil.rmtree(self._output_dir / leftover, ignore_errors=True)
+        self._on_first("clearing an unfinished checkpoint", self._clear)
         background = all(self._peers.share(background and _has_room(size)))
         snapshot = list(pieces) if background else pieces
         self._pending = _Pending(
@@ -80,14 +80,18 @@ class Saver:
                 f"Cannot save {folder}: {cause}. Earlier checkpoints are intact. "
                 "Make room or mend the disk, and run the same command again."
             )
-        if self._peers.is_first:
-            self._publish(folder, progress)
-            self._remove_old(progress.step)
-        self._peers.barrier()
+        self._on_first(f"finishing {folder}", partial(self._publish, folder, progress))
         self._console.say(f"Saved {folder}")
 
     def close(self) -> None:
         self._writer.shutdown()
+
+    def _on_first(self, activity: str, work: Callable[[], None]) -> None:
+        patiently(self._peers, activity, work if self._peers.is_first else lambda: None)
+
+    def _clear(self) -> None:
+        for leftover in (STAGING, _REMOVING):  # Of a run that was killed.
+            shutil.rmtree(self._output_dir / leftover, ignore_errors=True)
 
     def _publish(self, folder: Path, progress: Progress) -> None:
         job = self._job
@@ -102,6 +106,7 @@ class Saver:
             self._passed_over.discard(progress.step)
         self._staging.rename(folder)
         sync(self._output_dir)
+        self._remove_old(progress.step)
 
     def _remove_old(self, newest: int) -> None:
         limit = self._job.config.loop.save_total_limit

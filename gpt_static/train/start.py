@@ -11,7 +11,7 @@ import filelock
 from gpt_static.backend.process import start_paddle
 from gpt_static.config.train import TrainConfig
 from gpt_static.errors import InputError, RunError
-from gpt_static.train.job import open_job
+from gpt_static.train.job import Job, open_job
 from gpt_static.train.launch import launch
 from gpt_static.train.resume import find_resume_point
 
@@ -26,23 +26,17 @@ def train(config: TrainConfig) -> None:
         return
     if workers is not None and config.loop.max_restarts:
         raise InputError("--max_restarts needs `gpt-static train` to start the workers itself. Drop it, or fleetrun.")
-    job = open_job(config, workers)
-    find_resume_point(job)  # What can be refused without reading tensors is refused before any worker starts.
     output_dir = config.files.output_dir
-    _make_folder(output_dir)
-    if workers is None and (job.layout.workers > 1 or config.loop.max_restarts):
+    # Without a launcher, what can be refused without reading tensors is refused before Paddle loads.
+    job = _prepare(config, None) if workers is None else None
+    if job and (job.layout.workers > 1 or config.loop.max_restarts):
         with _sole_use(output_dir):
             pass  # The first worker will hold it.
         launch(config, job.layout.workers)
         return
     try:
         with ExitStack() as resources:
-            if os.environ.get("PADDLE_TRAINER_ID", "0") == "0":
-                resources.enter_context(_sole_use(output_dir))
-            start_paddle(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
-            from gpt_static.train.loop import Run  # Imports Paddle, which must come after its settings.
-
-            Run(job, resources).train()
+            _work(config, job, resources)
     except OSError as error:
         if error.errno not in _WRITE_FAILURES:
             raise
@@ -50,6 +44,34 @@ def train(config: TrainConfig) -> None:
             f"Cannot write to {output_dir}: {error.strerror}. Earlier checkpoints are intact. "
             "Make room or mend the disk, and run the same command again."
         ) from error
+
+
+def _prepare(config: TrainConfig, workers: int | None) -> Job:
+    job = open_job(config, workers)
+    find_resume_point(job)
+    _make_folder(config.files.output_dir)
+    return job
+
+
+def _work(config: TrainConfig, opened: Job | None, resources: ExitStack) -> None:
+    start_paddle(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
+    # These import Paddle, which must come after its settings.
+    from gpt_static.backend.device import open_device
+    from gpt_static.backend.peers import Peers
+    from gpt_static.train.loop import Run
+    from gpt_static.train.patience import patiently
+
+    device = open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
+    peers = Peers(device, config.parallel.comm_timeout)
+    resources.enter_context(peers.naming_failures())
+
+    def claim() -> Job:
+        job = opened or _prepare(config, peers.size)
+        if peers.is_first:
+            resources.enter_context(_sole_use(config.files.output_dir))
+        return job
+
+    Run(patiently(peers, "opening the data and the model", claim), peers, resources).train()
 
 
 def _make_folder(output_dir: Path) -> None:
@@ -65,7 +87,7 @@ def _make_folder(output_dir: Path) -> None:
 def _sole_use(output_dir: Path) -> Iterator[None]:
     """The system lets go of the lock when its process ends, however it ends."""
     try:
-        held = filelock.FileLock(output_dir / ".lock").acquire(blocking=False)
+        held = filelock.FileLock(output_dir / ".lock", thread_local=False).acquire(blocking=False)
     except filelock.Timeout:
         raise InputError(f"Another run is using {output_dir}. Stop it, or use another --output_dir.") from None
     with held:

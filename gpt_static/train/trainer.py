@@ -3,10 +3,12 @@
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
+from gpt_static.backend.peers import Peers
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.data.batches import Batch, make_batch
 from gpt_static.data.blend import Blend
@@ -16,6 +18,7 @@ from gpt_static.program.engine import Engine, Report, StepSettings
 from gpt_static.train.job import Job
 from gpt_static.train.learning_rate import learning_rate
 from gpt_static.train.loss_scale import LossScaler
+from gpt_static.train.patience import patiently
 from gpt_static.train.records import EvaluationRecord, Pace, TrainRecord
 
 MAX_SKIPS = 10
@@ -23,10 +26,11 @@ MAX_SKIPS = 10
 
 
 class Trainer:
-    def __init__(self, job: Job, engine: Engine, progress: Progress) -> None:
+    def __init__(self, job: Job, engine: Engine, peers: Peers, progress: Progress) -> None:
         self.progress = progress
         self._job = job
         self._engine = engine
+        self._peers = peers
         self._scaler = LossScaler.of(engine.worker.strategy)
         self._skips = 0
 
@@ -43,7 +47,8 @@ class Trainer:
         read = time.perf_counter()
         rate = learning_rate(job.config.optimizer, job.config.loop.max_steps, before.step + 1)
         scale = self._scaler.scale(before) if self._scaler else None
-        report = self._engine.train(batch, StepSettings(before.step + 1, before.updates + 1, rate, scale or 1.0))
+        with self._peers.watching(f"step {before.step + 1}"):
+            report = self._engine.train(batch, StepSettings(before.step + 1, before.updates + 1, rate, scale or 1.0))
         seconds = time.perf_counter() - started
 
         size = job.layout.global_batch_size
@@ -79,7 +84,11 @@ class Trainer:
         """On the first samples: the same ones each time, and none twice."""
         size = self._job.layout.global_batch_size
         count = min(batches * size, samples.samples_per_epoch)
-        reports = [self._engine.evaluate(self._batch(samples, first, count)) for first in range(0, count, size)]
+        reports = []
+        for first in range(0, count, size):
+            batch = self._batch(samples, first, count)
+            with self._peers.watching("an evaluation step"):
+                reports.append(self._engine.evaluate(batch))
         return Report(*map(sum, zip(*reports, strict=True)))
 
     def _batch(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Batch:
@@ -88,7 +97,9 @@ class Trainer:
         share = layout.global_batch_size // layout.replicas
         start = first + self._engine.worker.rings.replica * share
         indices = np.arange(start, start + share)
-        batch = make_batch(samples.windows(indices), model.eos_token_id, model.vocab_size)
+        # The first batch of an epoch builds its index.
+        windows = patiently(self._peers, "reading samples", partial(samples.windows, indices))
+        batch = make_batch(windows, model.eos_token_id, model.vocab_size)
         if limit is not None:
             batch.loss_mask[indices >= limit] = 0
         return batch

@@ -106,15 +106,19 @@ class Workspace:
         gpt_static.pretrain(**self.flags(name, **changes))
         return Result(self.folder / name)
 
-    def fleetrun(self, name, workers, script=ROOT / "run_pretrain_static.py", environment=None, **changes):
-        """As real processes under Paddle's launcher, on loopback."""
+    def fleetrun_command(self, run, workers, script=ROOT / "run_pretrain_static.py", place=None, **changes):
+        """`place` has the launcher's flags that say where it is. By default, it is alone on loopback."""
+        alone = {"master": f"127.0.0.1:{free_port()}", "host": "127.0.0.1", "log_dir": self.folder / f"{run}.log"}
+        launcher = as_arguments(alone | {"nproc_per_node": workers} | (place or {}))
+        flags = as_arguments(self.flags(run, **{"comm_timeout": 120} | changes))
+        return [sys.executable, "-m", "paddle.distributed.launch", *launcher, str(script), *flags]
+
+    def fleetrun(self, name, workers, environment=None, **changes):
+        """As real processes under Paddle's launcher."""
         logs = self.folder / f"{name}.log"
-        launcher = [sys.executable, "-m", "paddle.distributed.launch", "--master", f"127.0.0.1:{free_port()}"]
-        launcher += ["--host", "127.0.0.1", "--nproc_per_node", str(workers), "--log_dir", str(logs)]
-        flags = self.flags(name, **{"comm_timeout": 120} | changes)
         done = subprocess.run(
-            ["timeout", "300", *launcher, str(script), *as_arguments(flags)],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (environment or {}),
+            ["timeout", "300", *self.fleetrun_command(name, workers, **changes)],
+            env=os.environ | (environment or {}),
             capture_output=True,
             check=False,
         )

@@ -1,48 +1,20 @@
 """Each fault is caused for real."""
 
-import contextlib
-import random
 import resource
 import signal
-import subprocess
-import sys
-import time
 
 import numpy as np
-import psutil
 import pytest
 
 from gpt_static import InputError
-from gpt_static.backend.launcher import worker_environments
+from tests.support.processes import ENDLESS, running, workers_of
 from tests.support.runs import Result, as_arguments, run_command
-
-ENDLESS = {"max_steps": 10**6, "save_steps": 10**6, "eval_freq": 10**6}
+from tools.kill_and_resume import kill_and_resume
 
 
 def damage(checkpoint):
     (piece,) = checkpoint.glob("static_vars/*.safetensors")
     piece.write_bytes(piece.read_bytes()[:-1] + b"?")
-
-
-def start(workspace, environment=None, **changes):
-    command = [sys.executable, "-m", "gpt_static", "train", *as_arguments(workspace.flags(**changes))]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment)
-
-
-@contextlib.contextmanager
-def running(workspace, steps=2, **changes):
-    """A run that has taken `steps` more steps."""
-    with start(workspace, **changes) as process:
-        try:
-            lines = (line for line in process.stdout if line.startswith("global step"))
-            assert all(next(lines, None) for _ in range(steps)), process.stderr.read()
-            yield process
-        finally:
-            process.kill()
-
-
-def workers_of(process):
-    return sorted(psutil.Process(process.pid).children(), key=lambda each: each.environ()["PADDLE_TRAINER_ID"])
 
 
 @pytest.mark.parametrize(
@@ -115,47 +87,7 @@ def test_a_signal_to_any_process_saves_and_exits(workspace, stages, target, numb
 
 
 @pytest.mark.slow
-def test_kills_at_random_moments_end_on_the_uninterrupted_curve(workspace):
-    chance, flags = random.Random(0), {"save_steps": 1, "save_total_limit": 2}
-    for _ in range(4):
-        with running(workspace, chance.randint(2, 4), max_steps=10**6, **flags):
-            time.sleep(chance.uniform(0, 0.03))
-    last = len((workspace.folder / "run" / "metrics.jsonl").read_text().splitlines()) + 2
-    resumed, straight = workspace.train(max_steps=last, **flags), workspace.train("straight", max_steps=last)
-    assert resumed.column("loss") == straight.column("loss")
-    np.testing.assert_equal(resumed.tensors(last), straight.tensors(last))
-
-
-@pytest.mark.slow
-def test_a_killed_worker_is_restarted_from_the_last_checkpoint(workspace):
-    with running(workspace, 4, dp_degree=2, max_steps=60, save_steps=1, save_total_limit=1, max_restarts=1) as process:
-        workers_of(process)[1].kill()
-        output, errors = process.communicate(timeout=120)
-    assert process.returncode == 0, errors
-    assert "Worker 1 was ended by SIGKILL. Restart 1 of 1." in errors and "Resuming from" in output
-    assert Result(workspace.folder / "run").column("step") == list(range(1, 61))
-
-
-@pytest.mark.slow
-def test_a_stuck_worker_ends_the_run_with_the_ring_and_operation(workspace):
-    with running(workspace, mp_degree=2, comm_timeout=10, **ENDLESS) as process:
-        workers = workers_of(process)
-        workers[1].suspend()
-        _, errors = process.communicate(timeout=60)
-    assert process.returncode == 1
-    assert " ring (ranks [0, 1]) failed: no answer within --comm_timeout" in errors
-    assert not any(worker.is_running() for worker in workers)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [({"mp_degree": 2}, "differ in --mp_degree"), ({"name": "elsewhere"}, "Rank 1 does not see rank 0's --output_dir")],
-)
-def test_workers_that_were_told_different_things_find_out(workspace, other, message):
-    processes = [
-        start(workspace, *each[:1], **each[1]) for each in zip(worker_environments(2), ({}, other), strict=True)
-    ]
-    for process in processes:
-        _, errors = process.communicate(timeout=120)
-        assert (process.returncode, message in errors) == (2, True), errors
+def test_kills_at_random_moments_end_on_the_uninterrupted_curve(tmp_path):
+    outcome = kill_and_resume(tmp_path, {}, kills=4, seed=0)
+    assert outcome.differences == []
+    assert outcome.kills_during_saves

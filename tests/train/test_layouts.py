@@ -81,6 +81,11 @@ def test_the_micro_batch_size_changes_nothing(shared, single, size):
     assert_same_run(shared.train(f"micro{size}", micro_batch_size=size, **NO_DROPOUT), single)
 
 
+def test_gloo_gives_the_same_answer_as_shared_memory(shared, single):
+    environment = {"GPT_STATIC_SHARED_MEMORY": "0"}
+    assert_same_run(launch(shared, "gloo", "sh2 mp2 stage3", environment=environment, **NO_DROPOUT), single)
+
+
 def test_a_pipeline_of_one_micro_batch(shared, single):
     assert_same_run(launch(shared, "one micro-batch", "pp2", micro_batch_size=12, **NO_DROPOUT), single)
 

@@ -1,0 +1,83 @@
+"""How long a save of the 124M model holds up training, in the background and blocking. They take turns."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from harness import SHAPES, write_inputs
+
+from gpt_static.backend.process import start_paddle
+
+start_paddle()
+
+from gpt_static.backend.device import open_device  # noqa: E402
+from gpt_static.backend.peers import Peers  # noqa: E402
+from gpt_static.checkpoint.boxes import Box  # noqa: E402
+from gpt_static.checkpoint.manifest import Progress  # noqa: E402
+from gpt_static.checkpoint.native import NativeCheckpoint  # noqa: E402
+from gpt_static.checkpoint.run_folder import checkpoint_folder  # noqa: E402
+from gpt_static.config.train import train_config  # noqa: E402
+from gpt_static.model.table import RandomWeights  # noqa: E402
+from gpt_static.parallel.strategy import make_strategy  # noqa: E402
+from gpt_static.parallel.topology import Topology  # noqa: E402
+from gpt_static.program.engine import Engine  # noqa: E402
+from gpt_static.program.worker import Worker  # noqa: E402
+from gpt_static.train.console import Console  # noqa: E402
+from gpt_static.train.job import open_job  # noqa: E402
+from gpt_static.train.saver import Saver  # noqa: E402
+from gpt_static.train.trainer import Trainer  # noqa: E402
+
+
+def measure(folder: Path, rounds: int) -> list[tuple[float, float, float]]:
+    """For each round, seconds: of a blocking save, of the background save's pause, and that its steps took longer."""
+    shape = SHAPES["base"]
+    write_inputs(shape, folder)
+    flags = {"model_name_or_path": folder, "input_dir": folder / "random", "output_dir": folder, "device": "cpu"}
+    config = train_config(flags | {"micro_batch_size": shape.batch, "save_total_limit": 2})
+    job, device = open_job(config, None), open_device("cpu")
+    strategy, peers = make_strategy(job.layout, config.parallel, config.hardware, device), Peers(device, 60)
+    worker = Worker(job.model, job.seq_len, strategy, Topology(job.layout).rings(0), device)
+    engine = Engine(worker, config.optimizer, seed=0)
+    engine.load(RandomWeights(job.model, 0))
+    trainer = Trainer(job, engine, peers, Progress())
+    trainer.advance()
+
+    results = []
+    with closing(Saver(job, peers, Console(silent=True, logging_freq=1, workers=1), ())) as saver:
+
+        def save(number: int, *, background: bool) -> float:
+            started, progress = time.perf_counter(), replace(trainer.progress, step=number)
+            saver.begin(engine.state.pieces(), progress, engine.state.saved_bytes, background=background)
+            return time.perf_counter() - started
+
+        for number in range(0, 2 * rounds, 2):
+            plain = trainer.advance()[1].total
+            blocking, pause, extra = save(number, background=False), save(number + 1, background=True), 0.0
+            while not checkpoint_folder(folder, number + 1).exists():
+                extra += trainer.advance()[1].total - plain
+                saver.poll()
+            results.append((blocking, pause, extra))
+            first, second = (NativeCheckpoint(checkpoint_folder(folder, number + each)) for each in (0, 1))
+            for name, sizes in first.shapes.items():
+                np.testing.assert_array_equal(first.read(name, Box.whole(sizes)), second.read(name, Box.whole(sizes)))
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    with tempfile.TemporaryDirectory() as folder:
+        results = measure(Path(folder), parser.parse_args().rounds)
+    blocking, pause, extra = map(statistics.median, zip(*results, strict=True))
+    shares = sorted(paused / blocked for blocked, paused, _ in results)
+    print(f"Blocking: {blocking:.2f} s. Background: a pause of {pause:.2f} s, and steps longer by {extra:.2f} s.")
+    print(f"The pause is {statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%}). The tensors are equal.")
+
+
+if __name__ == "__main__":
+    main()
