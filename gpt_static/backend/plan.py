@@ -1,5 +1,6 @@
 """Cut a tagged program into one program a job, and run a list of jobs as one `core.Plan`."""
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,9 @@ from gpt_static.backend.memory import Memory
 
 # Ops without inputs that each job repeats for itself. Constants must not cross jobs: on a GPU, some live on the host.
 _REPEATED = ("builtin.parameter", "pd_op.data", "pd_op.full", "pd_op.full_int_array")
+# Paddle frees tensors on a thread of its own, which takes a core from the kernels each time that it wakes. So dead
+# tensors wait until there are some megabytes of them. Each job of a plan has its own heap, so they share this much.
+_GARBAGE_FLAG, _GARBAGE_GB = "FLAGS_eager_delete_tensor_gb", 0.012
 
 
 def cut(graph: Graph, place: Any) -> dict[str, Program]:
@@ -71,6 +75,7 @@ class Plan:
             for op in program.global_block().ops
             if op.name() == "pd_op.data"
         }
+        self._flags = {} if _GARBAGE_FLAG in os.environ else {_GARBAGE_FLAG: _GARBAGE_GB / max(3, len(order))}
         jobs = []
         needed_later: dict[int, set[str]] = defaultdict(set)
         for name, micro_batch in reversed(order):
@@ -88,6 +93,9 @@ class Plan:
             tensor = core.DenseTensor()
             tensor.set(np.ascontiguousarray(feed[name]), paddle.CPUPlace())
             core.set_feed_variable(self._memory.scope, tensor, name, 0)
+        if self._flags:  # A job reads them when it first runs.
+            paddle.set_flags(self._flags)
+            self._flags = {}
         self._executor.run(names, False)
 
     def __str__(self) -> str:

@@ -24,8 +24,6 @@ def start_paddle(local_workers: int = 1) -> None:
     # Paddle would use one thread.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // local_workers)))
     os.environ.setdefault("GLOG_minloglevel", "2")
-    # Paddle frees tensors on a thread of its own, which takes a core from the kernels each time that it wakes.
-    os.environ.setdefault("FLAGS_eager_delete_tensor_gb", "0.004")
     if _is_amd_with_avx2():
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")  # The bundled MKL is three times slower on AMD without it.
     # On import, Paddle warns about a missing ccache and about using more than one thread.

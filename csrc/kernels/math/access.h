@@ -64,6 +64,14 @@ inline Output operator+(Output x, int64_t elements) {
 
 // Copies [rows, columns] into fp32 scratch, filling each row's last vector with zeros.
 OUT_OF_LINE void widen(int64_t rows, int64_t columns, Input from, int64_t from_stride, float* to, int64_t to_stride) {
+  if (from.type == Dtype::kFloat32 && columns % kLanes == 0) {
+    // Rows are short, so the tests that the general loop makes for each vector would cost more than the copy.
+    for (const float* first = static_cast<const float*>(from.data); rows > 0; --rows) {
+      for (int64_t j = 0; j < columns; j += kLanes) store(to + j, load(first + j));
+      first += from_stride, to += to_stride;
+    }
+    return;
+  }
   for (int64_t row = 0; row < rows; ++row) {
     for_vectors(0, columns, [=](int64_t j, int lanes) {
       store(to + row * to_stride + j, load(from, row * from_stride + j, lanes));

@@ -54,12 +54,26 @@ inline RightBlock pack_b(const Gemm& g, Span depth, Span columns, float* packed)
       widen_transposed(smaller(kTileColumns, columns.size - j), depth.size,
                        g.b + ((columns.begin + j) * g.k + depth.begin), g.k, packed + j * depth.size, kTileColumns);
     }
-  } else {
-    for (int64_t k = 0; k < depth.size; ++k) {
-      const Input row = g.b + ((depth.begin + k) * g.n + columns.begin);
-      float* to = packed + k * kTileColumns;
-      for_vectors(0, columns.size, [=](uint64_t j, int lanes) {
-        store(to + j / kTileColumns * panel_stride + j % kTileColumns, load(row, j, lanes));
+    return {packed, kTileColumns, panel_stride};
+  }
+  // A few rows at a time, so that both the reads and the writes run along cache lines.
+  constexpr int64_t kRows = 8;
+  const Input corner = g.b + (depth.begin * g.n + columns.begin);
+  const int64_t stride = g.n, whole = corner.type == Dtype::kFloat32 ? columns.size / kTileColumns * kTileColumns : 0;
+  for (int64_t first = 0; first < depth.size; first += kRows) {
+    const int64_t last = smaller(depth.size, first + kRows);
+    for (int64_t j = 0; j < whole; j += kTileColumns) {
+      for (int64_t k = first; k < last; ++k) {
+        const float* from = static_cast<const float*>(corner.data) + k * stride + j;
+        float* to = packed + j * depth.size + k * kTileColumns;
+#pragma GCC unroll 4
+        for (int v = 0; v < kTileColumns; v += kLanes) store(to + v, load(from + v));
+      }
+    }
+    for (int64_t k = first; k < last; ++k) {
+      for_vectors(whole, columns.size, [=](uint64_t j, int lanes) {
+        store(packed + k * kTileColumns + j / kTileColumns * panel_stride + j % kTileColumns,
+              load(corner, k * stride + j, lanes));
       });
     }
   }
@@ -134,10 +148,49 @@ inline void gemm_block(const Gemm& g, Span rows, Span columns) {
   if (staged) narrow(rows.size, columns.size, c, c_stride, target, g.n);
 }
 
+// How many of its rows each thread has given out.
+struct alignas(64) Claims {
+  int64_t rows = 0;
+};
+constexpr int kMostSharingThreads = 16;
+
+// Where all of b fits the cache, any thread can take any rows. One that is done then helps the others, which pays
+// when cores differ in speed. The additions are those of gemm_block, in the same order.
+inline void gemm_sharing_rows(const Gemm& g, int thread, int threads, Claims* claims) {
+  constexpr int64_t kRows = 2 * kTileRows;
+  const int64_t width = round_up(g.n, kTileColumns), passes = divide_up(g.k, kBlockDepth);
+  float *bias = scratch(Scratch::kThread, (g.k + 1) * width), *packed = bias + width;
+  if (g.bias.data) widen(1, g.n, g.bias, 0, bias, 0);
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    const Span depth = part_of({0, g.k}, pass, passes, 16);
+    pack_b(g, depth, {0, g.n}, packed + depth.begin * width);
+  }
+  for (int turn = 0; turn < threads; ++turn) {
+    const int owner = (thread + turn) % threads;
+    const Span rows = part_of({0, g.m}, owner, threads, kTileRows);
+    for (int64_t at; (at = __atomic_fetch_add(&claims[owner].rows, kRows, __ATOMIC_RELAXED)) < rows.size;) {
+      const int64_t row = rows.begin + at;
+      for (int64_t pass = 0; pass < passes; ++pass) {
+        const Span depth = part_of({0, g.k}, pass, passes, 16);
+        const LeftBlock a{static_cast<const float*>(g.a.data) + row * g.k + depth.begin, g.k, 1};
+        const RightBlock b{packed + depth.begin * width, kTileColumns, depth.size * kTileColumns};
+        multiply({smaller(kRows, rows.size - at), g.n, depth.size, a, b, static_cast<float*>(g.c.data) + row * g.n, g.n,
+                  g.accumulate || pass > 0, g.bias.data && pass == 0 ? bias : nullptr});
+      }
+    }
+  }
+}
+
 inline void gemm(const Gemm& g) {
   if (g.m <= kThinRows || g.k == 0) return thin_gemm(g);
+  const bool plain = !g.transpose_a && g.a.type == Dtype::kFloat32 && g.c.type == Dtype::kFloat32;
+  const bool b_fits = g.k * round_up(g.n, kTileColumns) * int64_t{sizeof(float)} <= level2_cache_bytes() / 2;
+  Claims claims[kMostSharingThreads];
   on_team(g.m * g.n * g.k / kProductsPerElement, [&](int thread, int threads) {
     const int row_parts = choose_row_parts(g, threads);
+    if (plain && b_fits && row_parts == threads && threads <= kMostSharingThreads) {
+      return gemm_sharing_rows(g, thread, threads, claims);
+    }
     const Span rows = part_of({0, g.m}, thread % row_parts, row_parts, kTileRows);
     const Span columns = part_of({0, g.n}, thread / row_parts, threads / row_parts, kLanes);
     if (rows.size == 0) return;
