@@ -45,9 +45,18 @@ class Memory:
             part = self._tensor(variable)._slice(start, start + values.size)
             part.set(np.ascontiguousarray(values, np.float32).ravel(), self._device.native_place())
 
-    def read(self, variable: Variable, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
-        """A copy of elements of a flat fp32 variable."""
-        return np.array(self._tensor(variable)._slice(start, variable.shape[0] if stop is None else stop))
+    def read(self, variable: Variable) -> NDArray[np.float32]:
+        """A copy of a flat fp32 variable."""
+        return self.read_into(np.empty(variable.shape, np.float32), variable, 0)
+
+    def read_into(self, target: NDArray[np.float32], variable: Variable, start: int) -> NDArray[np.float32]:
+        """Fill the flat `target` with elements of a flat fp32 variable."""
+        # Given a slice, np.array would copy the whole buffer behind it.
+        part = self._tensor(variable)._slice(start, start + target.size)
+        if self._device.kind != "cpu":
+            part = part._copy(core.CPUPlace())
+        target[:] = np.frombuffer(memoryview((ctypes.c_char * target.nbytes).from_address(part._ptr())), np.float32)
+        return target
 
     def read_whole(self, variable: Variable) -> NDArray[np.float32]:
         """A copy of an fp32 variable, in the shape that the last run gave it."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt_static.backend import ops
 from gpt_static.backend.graph import Graph, Variable
@@ -59,21 +60,29 @@ class State:
                     padded[real.within(box)] = source.read(name, real)
                     self.memory.write(variable, padded, start)
 
-    def pieces(self, *, moments: bool = True, copies: bool = False) -> Iterator[Piece]:
-        """This worker's part of a checkpoint, without padding. With `copies`, also what other workers will save."""
+    def pieces(
+        self, room: NDArray[np.float32] | None = None, *, moments: bool = True, copies: bool = False
+    ) -> Iterator[Piece]:
+        """A copy of this worker's part of a checkpoint, without padding. With `copies`, also what others will save.
+
+        The values go into `room`, of `saved_size` elements, or else into new memory, a piece at a time.
+        """
         for bucket in self._worker.buckets:
             if not copies and not self._saves(bucket):
                 continue
             for name, shape, variable, box, start in _contents(bucket, moments):
                 real = box.overlap(Box.whole(shape))
                 if real.size:
-                    values = self.memory.read(variable, start, start + box.size).reshape(box.shape)
+                    target, room = (
+                        (np.empty(box.size, np.float32), None) if room is None else np.split(room, [box.size])
+                    )
+                    values = self.memory.read_into(target, variable, start).reshape(box.shape)
                     yield Piece(name, shape, real, values[real.within(box)])
 
-    @property
-    def saved_bytes(self) -> int:
-        """At most what `pieces` gives: fp32 weights and two moments."""
-        return 12 * sum(bucket.shard_size for bucket in self._worker.buckets if self._saves(bucket))
+    def saved_size(self, *, moments: bool) -> int:
+        """At least the number of elements that `pieces` gives."""
+        weights = sum(bucket.shard_size for bucket in self._worker.buckets if self._saves(bucket))
+        return weights * (1 + len(MOMENTS) * moments)
 
     def _saves(self, bucket: Bucket) -> bool:
         """Of the workers with equal shards, one saves. Data-parallel replicas take turns, so that all write."""

@@ -57,7 +57,8 @@ class Run:
 
         self._options = config.loop
         self._trainer = Trainer(job, self._engine, peers, progress)
-        self._saver = resources.enter_context(closing(Saver(job, peers, self._console, list(resume.passed_over))))
+        saver = Saver(job, self._engine.state, peers, self._console, list(resume.passed_over))
+        self._saver = resources.enter_context(closing(saver))
         self._profiler = Profiler(job.profiler, output_dir, peers.rank, device, self._console)
         self._metrics = patiently(
             peers,
@@ -72,6 +73,8 @@ class Run:
         with self._console.progress(trainer.progress.step, options.max_steps):
             while trainer.progress.step < options.max_steps and not (stop_signal or traced):
                 step = trainer.progress.step + 1
+                if step % options.save_steps == 0 and step < options.max_steps and not options.check_accuracy:
+                    self._saver.make_room()
                 self._profiler.before(step)
                 record, pace = trainer.advance()
                 self._console.trained(record, pace)
@@ -82,8 +85,9 @@ class Run:
                 stop_signal = max(self._peers.share(self._signals.number))
                 is_last = bool(stop_signal) or traced or step == options.max_steps
                 if is_last or step % options.save_steps == 0:
-                    self._save(background=not is_last)
+                    self._save()
                 self._saver.poll()
+            self._saver.finish()
         if stop_signal:
             message = f"Stopped by {signal.Signals(stop_signal).name} after step {step}. The same command goes on."
             raise StoppedError(stop_signal, message if self._peers.is_first else "")
@@ -106,14 +110,12 @@ class Run:
         with self._peers.watching("spreading the weights"):
             self._engine.publish()
 
-    def _save(self, *, background: bool) -> None:
+    def _save(self) -> None:
         if self._options.check_accuracy:
             return
         if self._metrics:
             self._metrics.flush()
-        state, with_moments = self._engine.state, not self._options.save_only_model
-        progress = self._trainer.progress
-        self._saver.begin(state.pieces(moments=with_moments), progress, state.saved_bytes, background=background)
+        self._saver.begin(self._trainer.progress)
 
     def _report(self, record: EvaluationRecord | None) -> None:
         if record:

@@ -1,21 +1,25 @@
 """Checkpoints that are written in the background, and appear whole or not at all."""
 
+import mmap
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gpt_static.backend.peers import Peers
 from gpt_static.backend.process import free_memory
 from gpt_static.checkpoint import native
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
-from gpt_static.checkpoint.tensors import Piece
 from gpt_static.errors import RunError
 from gpt_static.files import sync, unused_name, write_json
+from gpt_static.program.state import State
 from gpt_static.train.console import Console
 from gpt_static.train.job import Job
 from gpt_static.train.patience import patiently
@@ -33,23 +37,32 @@ class _Pending:
 class Saver:
     """Every worker writes into a hidden folder, which the first then renames. All call the same methods together."""
 
-    def __init__(self, job: Job, peers: Peers, console: Console, passed_over: Sequence[int]) -> None:
+    def __init__(self, job: Job, state: State, peers: Peers, console: Console, passed_over: Sequence[int]) -> None:
         """`passed_over` are the steps of checkpoints that could not be resumed. They are never removed."""
         self._job, self._peers, self._console = job, peers, console
+        self._state, self._moments = state, not job.config.loop.save_only_model
         self._output_dir = job.config.files.output_dir
         self._staging = self._output_dir / STAGING
         self._passed_over = set(passed_over)
         self._writer = ThreadPoolExecutor(1)
         self._pending: _Pending | None = None
+        self._room: Future[NDArray[np.float32] | None] | None = None
 
-    def begin(self, pieces: Iterable[Piece], progress: Progress, size: int, *, background: bool) -> None:
-        """Copy the state, of at most `size` bytes, and return while the copy is written.
+    def make_room(self) -> None:
+        """Get the memory for a copy of the state ready, beside training: its first use costs more than the copying."""
+        self._room = self._writer.submit(_touched, self._state.saved_size(moments=self._moments))
 
-        Without `background`, or without room for the copy, write piece by piece and return when all is saved.
+    def begin(self, progress: Progress) -> None:
+        """Copy the state into the room that was made for it, and return while the copy is written.
+
+        If any worker has no room, write piece by piece and return when all is saved.
         """
         self.finish()
         self._on_first("clearing an unfinished checkpoint", self._clear)
-        background = all(self._peers.share(background and _has_room(size)))
+        room = patiently(self._peers, "making room for a save", self._room.result) if self._room else None
+        self._room = None
+        background = all(self._peers.share(room is not None))
+        pieces = self._state.pieces(room if background else None, moments=self._moments)
         snapshot = list(pieces) if background else pieces
         self._pending = _Pending(
             progress, self._writer.submit(native.write_pieces, self._staging, self._peers.rank, snapshot)
@@ -116,6 +129,10 @@ class Saver:
             shutil.rmtree(checkpoint_folder(self._output_dir, step).rename(self._output_dir / _REMOVING))
 
 
-def _has_room(size: int) -> bool:
-    """Whether this machine's workers can all hold a copy, with as much again to spare."""
-    return 2 * size * int(os.environ.get("PADDLE_LOCAL_SIZE", 1)) <= free_memory()
+def _touched(size: int) -> NDArray[np.float32] | None:
+    """None unless this machine's workers can all hold a copy, with as much again to spare."""
+    if 2 * 4 * size * int(os.environ.get("PADDLE_LOCAL_SIZE", 1)) > free_memory():
+        return None
+    room = np.empty(size, np.float32)
+    room[:: mmap.PAGESIZE // 4] = 0
+    return room

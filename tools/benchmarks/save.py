@@ -4,11 +4,11 @@ import argparse
 import statistics
 import tempfile
 import time
+import zlib
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from harness import SHAPES, write_inputs
 
 from gpt_static.backend.process import start_paddle
@@ -48,23 +48,28 @@ def measure(folder: Path, rounds: int) -> list[tuple[float, float, float]]:
     trainer.advance()
 
     results = []
-    with closing(Saver(job, peers, Console(silent=True, logging_freq=1, workers=1), ())) as saver:
+    with closing(Saver(job, engine.state, peers, Console(silent=True, logging_freq=1, workers=1), ())) as saver:
 
-        def save(number: int, *, background: bool) -> float:
-            started, progress = time.perf_counter(), replace(trainer.progress, step=number)
-            saver.begin(engine.state.pieces(), progress, engine.state.saved_bytes, background=background)
+        def save(number: int) -> float:
+            started = time.perf_counter()
+            saver.begin(replace(trainer.progress, step=number))
             return time.perf_counter() - started
 
         for number in range(0, 2 * rounds, 2):
             plain = trainer.advance()[1].total
-            blocking, pause, extra = save(number, background=False), save(number + 1, background=True), 0.0
+            blocking = save(number)
+            saver.make_room()
+            extra = trainer.advance()[1].total - plain
+            expected = {piece.name: zlib.crc32(piece.values.data) for piece in engine.state.pieces()}
+            pause = save(number + 1)
             while not checkpoint_folder(folder, number + 1).exists():
                 extra += trainer.advance()[1].total - plain
                 saver.poll()
             results.append((blocking, pause, extra))
-            first, second = (NativeCheckpoint(checkpoint_folder(folder, number + each)) for each in (0, 1))
-            for name, sizes in first.shapes.items():
-                np.testing.assert_array_equal(first.read(name, Box.whole(sizes)), second.read(name, Box.whole(sizes)))
+            saved = NativeCheckpoint(checkpoint_folder(folder, number + 1))
+            found = {name: zlib.crc32(saved.read(name, Box.whole(sizes)).data) for name, sizes in saved.shapes.items()}
+            if found != expected:
+                raise SystemExit("The background save does not hold the tensors of its step.")
     return results
 
 
