@@ -40,7 +40,8 @@ Bad input exits with status 2, and other failures with status 1.
 
 def _row(flag: Option, prefix: str) -> str:
     names = ", ".join(f"`{name}`" for name in (*flag.aliases, flag.positional or prefix + flag.name))
-    shown = str(flag.default).lower() if flag.kind is bool else flag.default
+    shown = " ".join(flag.default) if isinstance(flag.default, tuple) else str(flag.default)
+    shown = shown.lower() if flag.kind is bool else shown
     default = "required" if flag.required else "" if flag.default in (None, ()) else f"`{shown}`"
     choices = f" One of {', '.join(f'`{choice}`' for choice in flag.choices)}." if flag.choices else ""
     return f"| {names} | {default} | {flag.help}{choices} |"

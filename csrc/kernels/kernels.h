@@ -46,6 +46,29 @@ struct LayerNormGrad {
   bool accumulate;
 };
 
+// `gain` [rows] is one over each row's root mean square. The forward pass may leave it out.
+struct RmsNorm {
+  int64_t rows, columns;
+  float epsilon;
+  Input x, scale;
+  Output y;
+  float* gain;
+};
+struct RmsNormGrad {
+  int64_t rows, columns;
+  Input x, scale, dy;
+  const float* gain;
+  Output dx, dscale;  // Each is optional.
+};
+
+// x and y are [tokens, heads, head_size]; cos and sin [seq, head_size]. `transposed` gives the gradient.
+struct Rotary {
+  int64_t tokens, seq, heads, head_size;
+  Input x, cos, sin;
+  Output y;
+  bool transposed;
+};
+
 // Where the heads of one tensor lie, in elements. Query head `member` of key/value group `group` starts at
 // token * token_stride + group * group_stride + member * head_size, which covers separate and packed q/k/v.
 template <class Elements>
@@ -106,6 +129,11 @@ struct Kernels {
   double (*sum_squares)(int64_t count, Input x);
   void (*layer_norm)(const LayerNorm&);
   void (*layer_norm_grad)(const LayerNormGrad&);
+  void (*rms_norm)(const RmsNorm&);
+  void (*rms_norm_grad)(const RmsNormGrad&);
+  void (*rotary)(const Rotary&);
+  void (*swiglu)(int64_t count, Input gate, Input up, Output y);
+  void (*swiglu_grad)(int64_t count, Input gate, Input up, Input dy, Output dgate, Output dup);
   void (*attention)(const Attention&);
   void (*attention_grad)(const AttentionGrad&);
   void (*gather_rows)(int64_t count, int64_t columns, const int64_t* ids, Input table, Output rows);

@@ -14,7 +14,7 @@ from paddle.base import core
 
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.collectives import Ring
-from gpt_static.backend.graph import Operation, Value, dtype_of
+from gpt_static.backend.graph import UNTAGGED, Operation, Value, dtype_of
 
 _FLOATS = ("float32", "float16", "bfloat16")
 
@@ -44,6 +44,19 @@ def differentiate(
     tracked = _downstream(tape)
     gradients = ValueDict({tape.output: output_gradient})
     missing = set(tape.weights)
+    gathered = ValueDict()
+
+    def operand(source: Value) -> Value:
+        if source in names:
+            return weights[names[source]]
+        maker = source.get_defining_op() if source.initialized() else None
+        # What an earlier job gathered is gathered again, so that only this rank's part waits in memory.
+        if maker is None or maker.name() != "pd_op.all_gather" or maker.chunk_id == UNTAGGED:
+            return source
+        if source not in gathered:
+            gathered[source] = collectives.all_gather(maker.operand_source(0), _ring_of(maker, rings))
+        return gathered[source]
+
     for op in reversed(tape.ops):
         results = _results(op)
         if op.name() == "builtin.split" or not any(result in gradients for result in results):
@@ -51,7 +64,7 @@ def differentiate(
         sources = op.operands_source()
         node = _Node(
             op,
-            inputs=[weights[names[source]] if source in names else source for source in sources],
+            inputs=[operand(source) for source in sources],
             wanted=[source in tracked for source in sources],
             gradients=[gradients[result] if result in gradients else None for result in results],  # noqa: SIM401
             rings=rings,
@@ -79,7 +92,11 @@ class _Node:
 
     @property
     def ring(self) -> Ring:
-        return next(ring for ring in self.rings if ring.id == self.op.attrs()["ring_id"])
+        return _ring_of(self.op, self.rings)
+
+
+def _ring_of(op: Operation, rings: Sequence[Ring]) -> Ring:
+    return next(ring for ring in rings if ring.id == op.attrs()["ring_id"])
 
 
 def _results(op: Operation) -> list[Value]:

@@ -1,6 +1,9 @@
 """The device that programs are built for, and what its kernels can do."""
 
+import re
+import resource
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import paddle
@@ -24,10 +27,23 @@ class Device:
     def has_bfloat16(self) -> bool:
         return self.kind == "cpu" or self.capability >= _AMPERE
 
+    @property
+    def has_llama_kernels(self) -> bool:
+        """For RMS norm and rotary positions."""
+        return self.kind == "gpu" or self.our_kernels
+
     def has_flash_attention(self, dtype: str, head_size: int) -> bool:
         if self.kind == "cpu":
             return self.our_kernels
         return self.capability >= _AMPERE and dtype != "float32" and head_size <= 256 and head_size % 8 == 0
+
+    def peak_memory(self) -> int:
+        """Bytes so far: this process's resident memory, or what it has reserved on its GPU."""
+        if self.kind == "gpu":
+            return int(paddle.device.cuda.max_memory_reserved(self.index))
+        # getrusage would also count the process that started this one.
+        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
     def native_place(self) -> Any:
         return paddle.CPUPlace() if self.kind == "cpu" else paddle.CUDAPlace(self.index)

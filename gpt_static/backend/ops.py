@@ -85,14 +85,16 @@ def flash_attention(q: Value, k: Value, v: Value, probability: float, seed: Valu
 
 def plain_attention(q: Value, k: Value, v: Value, probability: float, seed: Value | None) -> Value:
     """The same from basic ops, for where `flash_attention` has no kernel. `seed` is a dropout seed."""
-    seq, head_size = q.shape[1], q.shape[3]
+    batch, seq, heads, head_size = q.shape
+    grouped = [batch, k.shape[2], heads // k.shape[2] * seq]  # The queries that share a key head are one matrix.
     q, k, v = (_C_ops.transpose(x, [0, 2, 1, 3]) for x in (q, k, v))
-    scores = cast(matmul(scale(q, head_size**-0.5), k, transpose_y=True), "float32")
+    products = matmul(reshape(scale(q, head_size**-0.5), [*grouped, head_size]), k, transpose_y=True)
+    scores = cast(reshape(products, [batch, heads, seq, seq]), "float32")
     future = paddle.triu(constant(-1e30, [seq, seq]), 1)
     weights = cast(_C_ops.softmax(add(scores, future), -1), dtype_of(v))
     if seed is not None:
         weights = dropout(weights, probability, seed)
-    return _C_ops.transpose(matmul(weights, v), [0, 2, 1, 3])
+    return _C_ops.transpose(reshape(matmul(reshape(weights, [*grouped, seq]), v), q.shape), [0, 2, 1, 3])
 
 
 def masked_attention(q: Value, k: Value, v: Value, mask: Value) -> Value:

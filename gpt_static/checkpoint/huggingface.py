@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt_static.checkpoint.boxes import Box
-from gpt_static.checkpoint.mappings import HUGGING_FACE, QKV, HuggingFaceFamily
+from gpt_static.checkpoint.mappings import GPT2, QKV, HuggingFaceFamily
+from gpt_static.checkpoint.mappings_llama import LLAMA
 from gpt_static.checkpoint.renaming import Exported
 from gpt_static.checkpoint.safetensors_file import write_safetensors
 from gpt_static.checkpoint.tensors import TensorSource
@@ -18,21 +19,21 @@ from gpt_static.config.model import ModelConfig
 from gpt_static.errors import InputError
 from gpt_static.files import write_json
 
-# In transformers, these names override a family's own.
-_ALIASES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+HUGGING_FACE = (GPT2, LLAMA)
 
 
 def family_of(content: Mapping[str, Any]) -> HuggingFaceFamily | None:
     """None if the config is not one of Hugging Face's that we know."""
-    return next((family for family in HUGGING_FACE if content.get("model_type") == family.model_type), None)
+    return next((family for family in HUGGING_FACE if content.get("model_type") in family.model_types), None)
 
 
 def read_config(family: HuggingFaceFamily, content: Mapping[str, Any]) -> ModelConfig:
+    content = family.normalize(content)
     for name, supported in family.supported.items():
         if content.get(name, supported[0]) not in supported:
             raise InputError(f"{name} is {content[name]!r}, but only {' or '.join(map(repr, supported))} is read.")
     values = {ours: content.get(key, default) for ours, (key, default) in family.keys.items()}
-    values |= {name: content[name] for name in _ALIASES if name in content}
+    values |= {name: content[name] for name in family.own_keys if name in content}
     try:
         return ModelConfig.from_json(values | {"model_type": family.our_types[0]})
     except InputError as error:
@@ -42,14 +43,32 @@ def read_config(family: HuggingFaceFamily, content: Mapping[str, Any]) -> ModelC
 
 def write(folder: Path, config: ModelConfig, weights: TensorSource) -> None:
     family = next(family for family in HUGGING_FACE if config.model_type in family.our_types)
-    content = {"model_type": family.model_type, "architectures": [family.architecture], "dtype": "float32"}
-    options = {name: supported[0] for name, supported in family.supported.items()}
+    if config.layer_sharing:
+        weights = _Unshared(weights)
+        config = dataclasses.replace(config, layer_sharing=False, num_hidden_layers=2 * config.num_hidden_layers)
+    content = {"model_type": family.model_types[0], "architectures": [family.architecture], "dtype": "float32"}
+    options = {name: supported[0] for name, supported in family.supported.items() if supported[0] is not None}
     sizes = {key: getattr(config, ours) for ours, (key, _) in family.keys.items()}
-    write_json(folder / "config.json", content | options | sizes | {"embd_pdrop": config.hidden_dropout_prob})
-    exported = Exported(
-        weights if config.scale_qk_coeff == 1 else _ScaledQueries(weights, config), family.names, config
-    )
+    write_json(folder / "config.json", {**content, **options, **sizes, **family.written(config)})
+    weights = weights if config.scale_qk_coeff == 1 else _ScaledQueries(weights, config)
+    exported = Exported(weights, family.names(config), config)
     write_safetensors(folder / "model.safetensors", exported.shapes, exported.bands, "pt")
+
+
+class _Unshared:
+    """transformers runs each block once, so it gets each shared one twice."""
+
+    def __init__(self, source: TensorSource) -> None:
+        self._source = source
+        self._originals = {_renumbered(name, turn): name for name in source.shapes for turn in (0, 1)}
+        self.shapes = {name: source.shapes[original] for name, original in self._originals.items()}
+
+    def read(self, name: str, box: Box) -> NDArray[np.float32]:
+        return self._source.read(self._originals[name], box)
+
+
+def _renumbered(name: str, turn: int) -> str:
+    return re.sub(r"(?<=layers\.)\d+", lambda layer: str(2 * int(layer[0]) + turn), name)
 
 
 @dataclasses.dataclass(frozen=True)

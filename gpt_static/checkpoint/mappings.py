@@ -1,10 +1,11 @@
-"""Each family's tensor names and config keys in other toolkits. A new family adds its tables here."""
+"""How a family's tensor names and config keys are declared for other toolkits, and the tables of GPT."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gpt_static.checkpoint.renaming import Names, Rule
+from gpt_static.config.model import ModelConfig
 
 WORDS = "gpt.embeddings.word_embeddings.weight"
 POSITIONS = "gpt.embeddings.position_embeddings.weight"
@@ -14,14 +15,20 @@ QKV = LAYER + "self_attn.qkv_proj.{p}"
 
 @dataclass(frozen=True)
 class HuggingFaceFamily:
-    model_type: str
+    model_types: tuple[str, ...]
+    """The first is written."""
     architecture: str
     our_types: tuple[str, ...]
-    names: Names
+    names: Callable[[ModelConfig], Names]
     keys: Mapping[str, tuple[str, Any]]
     """From our config key to theirs and its default."""
     supported: Mapping[str, tuple[Any, ...]]
     """Options that change what the model computes, with the values that we implement. The first is written."""
+    own_keys: tuple[str, ...] = ()
+    """Our config keys that may stand in theirs, and then win."""
+    normalize: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
+    """Brings the spellings of other versions to those of `keys` and `supported`."""
+    written: Callable[[ModelConfig], Mapping[str, Any]] = lambda _: {}
 
 
 @dataclass(frozen=True)
@@ -37,11 +44,11 @@ class PaddleNLPFamily:
     written: Mapping[str, Any]
 
 
-_GPT2 = HuggingFaceFamily(
-    "gpt2",
+GPT2 = HuggingFaceFamily(
+    ("gpt2",),
     "GPT2LMHeadModel",
     ("gpt", "gpt-cn"),
-    Names(
+    lambda _: Names(
         (
             Rule(WORDS, ("wte.weight",)),
             Rule(POSITIONS, ("wpe.weight",)),
@@ -79,6 +86,9 @@ _GPT2 = HuggingFaceFamily(
         "add_cross_attention": (False,),
         "tie_word_embeddings": (True,),
     },
+    # In transformers too, these names override GPT-2's own.
+    own_keys=("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"),
+    written=lambda config: {"embd_pdrop": config.hidden_dropout_prob},
 )
 
 _MODULES = ("norm1", "self_attn.out_proj", "norm2", "linear1", "linear2")
@@ -106,5 +116,4 @@ _GPT = PaddleNLPFamily(
     written={"model_type": "gpt", "fuse_attention_qkv": False, "ignore_index": -100},
 )
 
-HUGGING_FACE = (_GPT2,)
 PADDLENLP = (_GPT,)

@@ -12,7 +12,7 @@ from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.checkpoint.weight_files import find_weights, read_weights
 from gpt_static.config.model import CONFIG_NAMES, ModelConfig, config_file, read_model_config
-from gpt_static.config.presets import PRESETS
+from gpt_static.config.presets import HUB_NAMES, PRESETS
 from gpt_static.data.tokenizer_paddlenlp import named_resource
 from gpt_static.errors import InputError
 from gpt_static.files import read_json_object
@@ -51,8 +51,10 @@ def open_model(name_or_path: str) -> Origin:
 
 
 def open_pretrained(name_or_path: str) -> Origin:
-    """Like `open_model`, but always with weights: a preset's name stands for those that PaddleNLP publishes."""
+    """Like `open_model`, but always with weights: a preset's name stands for the published ones."""
     origin = open_model(name_or_path)
+    if origin.folder is None and name_or_path in HUB_NAMES:
+        origin = open_model(HUB_NAMES[name_or_path])
     if origin.weights is not None:
         return origin
     if origin.folder is not None:
@@ -92,7 +94,7 @@ def _open_foreign(path: Path) -> Origin:
         kind, label, names = "static_vars", "static variables", static_vars.names_of(tensors, config.num_hidden_layers)
         updates = static_vars.adam_updates(tensors, path) if static_vars.has_moments(tensors) else None
     elif family := huggingface.family_of(read_json_object(config_file(folder))):
-        kind, label, names = "hf", "Hugging Face weights", family.names
+        kind, label, names = "hf", "Hugging Face weights", family.names(config)
     else:
         kind, label, names = "paddlenlp", "PaddleNLP weights", paddlenlp.names_of(tensors, config)
     return Origin(config, f"the {label} {path}", Imported(tensors, names, config, path), folder, kind, updates)

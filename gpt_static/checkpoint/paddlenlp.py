@@ -38,6 +38,8 @@ def names_of(tensors: Mapping[str, Stored], config: ModelConfig) -> Names:
 
 def write(folder: Path, config: ModelConfig, weights: TensorSource, safetensors: bool) -> None:
     family = _family(config.model_type)
+    if config.model_type not in family.our_types:
+        raise InputError(f"A {config.model_type} model has no PaddleNLP form here. Use --to hf.")
     for name, value in family.fixed.items():
         if getattr(config, name) != value:
             raise InputError(f"{name} is {getattr(config, name)}, but PaddleNLP always uses {value}. Use --to hf.")

@@ -20,8 +20,15 @@ def run(flags: dict[str, Any]) -> None:
     config = from_values(InspectConfig, flags)
     facts = _describe(config)
     if facts["kind"] != "dataset":
-        for name in flags.keys() - {"path", "json"}:
+        for name in flags.keys() - {"path", "json", "plot"}:
             raise InputError(f"--{name} is for datasets, but {config.path} is a {facts['kind']}. Drop the flag.")
+    if config.plot:
+        if facts["kind"] != "run":
+            raise InputError(f"--plot is for runs, but {config.path} is a {facts['kind']}. Name a run's folder.")
+        from gpt_static.inspection.plot import plot_run
+
+        plot_run(Path(config.path), config.plot)
+        facts["plot"] = str(config.plot)
     print(json.dumps(facts) if config.json else "\n".join(_lines(facts)))
     if facts["problems"]:
         raise InputError(facts["problems"][0])

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from gpt_static.planning.workload import Workload
 
 _NOT_PASSED_ON = ("devices", "memory_gb", "global_batch_size", "micro_batch_size", "top", "json")
-_HEADINGS = "dp sharding stage pp mp recompute micro-batches weights gradients optimizer activations runtime total"
+_HEADINGS = (
+    "dp sharding stage pp virtual mp sequence recompute micro-batches "
+    "weights gradients optimizer activations runtime total"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,6 +79,8 @@ def _record(estimate: "Estimate", best: "Estimate") -> dict[str, Any]:
     return {
         **{f"{axis}_degree": getattr(choice.layout, axis) for axis in ("dp", "sharding", "pp", "mp")},
         "sharding_stage": choice.sharding_stage or None,
+        "virtual_pp_degree": choice.layout.chunks,
+        "sequence_parallel": choice.layout.sequence_parallel,
         "use_recompute": choice.recompute,
         "micro_batch_size": choice.layout.micro_batch_size,
         "global_batch_size": choice.layout.global_batch_size,
@@ -99,8 +104,9 @@ def _report(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate
     rows = [[*_HEADINGS.split(), "bubble", "traffic", "time"]]
     for each in ranked[: config.top]:
         choice, layout, cost = each.choice, each.choice.layout, each.cost
-        cells = [str(cell) for cell in (layout.dp, layout.sharding, choice.sharding_stage or "-", layout.pp, layout.mp)]
-        cells += ["yes" if choice.recompute else "no", f"{layout.micro_batches} of {layout.micro_batch_size}"]
+        degrees = layout.dp, layout.sharding, choice.sharding_stage or "-", layout.pp, layout.chunks, layout.mp
+        cells = [*map(str, degrees), *("yes" if on else "no" for on in (layout.sequence_parallel, choice.recompute))]
+        cells.append(f"{layout.micro_batches} of {layout.micro_batch_size}")
         cells += map(gigabytes, (*dataclasses.astuple(each.memory), each.memory.total))
         time = cost.seconds / ranked[0].cost.seconds
         rows.append([*cells, f"{cost.bubble:.0%}", gigabytes(cost.traffic), f"{time:.2f}"])

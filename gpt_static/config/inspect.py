@@ -1,10 +1,12 @@
 """The flags of `gpt-static inspect`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from gpt_static.config.options import option
 from gpt_static.config.train import DEFAULT_SEQ_LEN, FileOptions, LoopOptions, parse_split
+from gpt_static.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class InspectConfig:
 
     path: str = option(positional="PATH", help="A run, a checkpoint, or anything that --input_dir takes.")
     json: bool = option(False, help="Print one JSON object.")
+    plot: Path | None = option(None, help="Draw a run's loss, rate and throughput in this PNG, SVG or PDF file.")  # noqa: RUF009
     samples: int = option(2, at_least=0, help="How many of a dataset's first training samples to show.")
     tokenizer: str | None = option(None, help="Decodes the samples. By default, the one that made the dataset.")
     max_seq_len: int = option(DEFAULT_SEQ_LEN, at_least=1, help="As in training, for the samples.")
@@ -22,3 +25,5 @@ class InspectConfig:
 
     def __post_init__(self) -> None:
         parse_split(self.split)
+        if self.plot and self.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise InputError(f"--plot is {str(self.plot)!r}, but must end in .png, .svg or .pdf.")

@@ -18,6 +18,9 @@ class Layout:
     micro_batch_size: int = 1
     micro_batches: int = 1
     """How many micro-batches each replica runs for one update."""
+    chunks: int = 1
+    """How many runs of layers each pipeline stage holds."""
+    sequence_parallel: bool = False
 
     @property
     def workers(self) -> int:
@@ -29,6 +32,11 @@ class Layout:
         return self.dp * self.sharding
 
     @property
+    def stream_shares(self) -> int:
+        """Among how many workers the tokens of the residual stream are divided."""
+        return self.mp if self.sequence_parallel else 1
+
+    @property
     def global_batch_size(self) -> int:
         return self.replicas * self.micro_batches * self.micro_batch_size
 
@@ -36,17 +44,12 @@ class Layout:
         return f"dp{self.dp} x sharding{self.sharding} x pp{self.pp} x mp{self.mp}"
 
 
-def choose_layout(model: ModelConfig, parallel: ParallelOptions, batch: BatchOptions, workers: int | None) -> Layout:
+def choose_layout(
+    model: ModelConfig, seq_len: int, parallel: ParallelOptions, batch: BatchOptions, workers: int | None
+) -> Layout:
     """Fit the degrees to `workers`. With None, there will be as many workers as the degrees ask for."""
     sharding, pp, mp = parallel.sharding_degree, parallel.pp_degree, parallel.mp_degree
-    heads, layers = model.num_attention_heads, model.num_hidden_layers
-    if heads % mp:
-        raise InputError(
-            f"--mp_degree {mp} does not divide the model's {heads} attention heads. "
-            f"Use {_nearest(mp, divisors(heads))}."
-        )
-    if pp > layers:
-        raise InputError(f"--pp_degree {pp} is more than the model's {layers} layers. Use {layers} or fewer.")
+    _check_splits(model, seq_len, parallel)
     dp = _data_parallel_degree(parallel, workers)
     micro, replicas = batch.micro_batch_size, dp * sharding
     total = batch.global_batch_size or (DEFAULT_MICRO_BATCH_SIZE if micro == "auto" else micro) * replicas
@@ -61,7 +64,36 @@ def choose_layout(model: ModelConfig, parallel: ParallelOptions, batch: BatchOpt
             f"--global_batch_size {total} is not a multiple of --micro_batch_size {micro} times "
             f"{replicas} data-parallel replica(s). {fix}."
         )
-    return Layout(dp, sharding, pp, mp, micro, total // (micro * replicas))
+    count, chunks = total // (micro * replicas), parallel.virtual_pp_degree
+    if chunks > 1 and count % pp:
+        step = micro * replicas * pp
+        raise InputError(
+            f"--virtual_pp_degree needs each replica's {count} micro-batch(es) to be a multiple of --pp_degree {pp}. "
+            f"Use --global_batch_size {_nearest(total, [total // step * step, (total // step + 1) * step])}."
+        )
+    return Layout(dp, sharding, pp, mp, micro, count, chunks, parallel.sequence_parallel and mp > 1)
+
+
+def _check_splits(model: ModelConfig, seq_len: int, parallel: ParallelOptions) -> None:
+    pp, mp, chunks = parallel.pp_degree, parallel.mp_degree, parallel.virtual_pp_degree
+    heads, layers = model.kv_heads, model.num_hidden_layers
+    if heads % mp:
+        kind = "attention" if heads == model.num_attention_heads else "key-value"
+        raise InputError(
+            f"--mp_degree {mp} does not divide the model's {heads} {kind} heads. Use {_nearest(mp, divisors(heads))}."
+        )
+    if parallel.sequence_parallel and seq_len % mp:
+        raise InputError(
+            f"--sequence_parallel needs --max_seq_len {seq_len} to be a multiple of --mp_degree {mp}. "
+            f"Use {max(mp, seq_len // mp * mp)}."
+        )
+    if pp > layers:
+        raise InputError(f"--pp_degree {pp} is more than the model's {layers} layers. Use {layers} or fewer.")
+    if pp * chunks > layers:
+        raise InputError(
+            f"--virtual_pp_degree {chunks} times --pp_degree {pp} is more than the model's {layers} layers. "
+            f"Use {layers // pp} or fewer."
+        )
 
 
 def _data_parallel_degree(parallel: ParallelOptions, workers: int | None) -> int:

@@ -20,23 +20,25 @@ _SIZES = (
     "intermediate_size",
     "max_position_embeddings",
 )
-_SCALES = ("initializer_range", "layer_norm_eps", "scale_qk_coeff")
+_SCALES = ("initializer_range", "layer_norm_eps", "scale_qk_coeff", "rope_theta")
+_SWITCHES = ("tie_word_embeddings", "layer_sharing")
 _DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 _TOKEN_IDS = ("eos_token_id", "bos_token_id", "pad_token_id", "eol_token_id")
 
 # Options that change what the model computes, with the values that we implement.
 _SUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    "model_type": ("gpt", "gpt-cn"),
+    "model_type": ("gpt", "gpt-cn", "llama"),
     "hidden_act": ("gelu",),
     "hidden_activation": ("gelu",),
     "normalize_before": (True,),
     "fuse_attention_ffn": (False,),
 }
+_LLAMA_ONLY = ("num_key_value_heads", "rope_theta", "tie_word_embeddings", "layer_sharing")
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Sizes and constants of a pre-norm GPT with learned positions and tied embeddings."""
+    """Sizes and constants of a model of either family."""
 
     vocab_size: int
     hidden_size: int
@@ -54,12 +56,21 @@ class ModelConfig:
     bos_token_id: int | None = None
     pad_token_id: int | None = None
     eol_token_id: int | None = None
+    num_key_value_heads: int | None = None
+    rope_theta: float | None = None
+    tie_word_embeddings: bool = True
+    layer_sharing: bool = False
+    """Each block runs twice in a row, with one set of weights."""
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
             whole = type(value) is int
             number = whole or (type(value) is float and math.isfinite(value))
-            if name in _SIZES and not (whole and value > 0):
+            if name in _LLAMA_ONLY and value is None and getattr(ModelConfig, name) is None:
+                continue
+            if name in _SWITCHES and type(value) is not bool:
+                raise InputError(f"{name} is {value!r}, but must be true or false.")
+            if name in (*_SIZES, "num_key_value_heads") and not (whole and value > 0):
                 raise InputError(f"{name} is {value!r}, but must be a whole number above 0.")
             if name in _SCALES and not (number and value > 0):
                 raise InputError(f"{name} is {value!r}, but must be a number above 0.")
@@ -73,6 +84,32 @@ class ModelConfig:
             raise InputError(
                 f"hidden_size {self.hidden_size} must be a multiple of num_attention_heads {self.num_attention_heads}."
             )
+        self._check_family()
+
+    def _check_family(self) -> None:
+        if self.model_type == "llama":
+            fixed: dict[str, tuple[Any, ...]] = {"scale_qk_coeff": (1,)}
+        else:
+            fixed = {name: (getattr(ModelConfig, name),) for name in _LLAMA_ONLY}
+            fixed["num_key_value_heads"] = (None, self.num_attention_heads)
+        for name, allowed in fixed.items():
+            if (value := getattr(self, name)) not in allowed:
+                raise InputError(f"{name} is {value!r}, which is not implemented for model_type {self.model_type}.")
+        if self.num_attention_heads % self.kv_heads:
+            raise InputError(
+                f"num_attention_heads {self.num_attention_heads} must be a multiple of num_key_value_heads "
+                f"{self.kv_heads}."
+            )
+        if self.model_type == "llama" and (self.rope_theta is None or self.head_size % 2):
+            raise InputError(f"Rotary positions need rope_theta and an even head size, which is {self.head_size}.")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def block_passes(self) -> int:
+        return 2 if self.layer_sharing else 1
 
     @property
     def head_size(self) -> int:
@@ -80,10 +117,12 @@ class ModelConfig:
 
     def architecture(self) -> dict[str, Any]:
         """What must be equal for two runs to share weights."""
-        return {name: getattr(self, name) for name in (*_SIZES, "layer_norm_eps", "scale_qk_coeff")}
+        names = (*_SIZES, "layer_norm_eps", "scale_qk_coeff", *_LLAMA_ONLY)
+        return {name: getattr(self, name) for name in names} | {"num_key_value_heads": self.kv_heads}
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        foreign = ("scale_qk_coeff",) if self.model_type == "llama" else _LLAMA_ONLY
+        return {name: value for name, value in vars(self).items() if value is not None and name not in foreign}
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "ModelConfig":

@@ -135,7 +135,8 @@ def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
             if flag.positional:
                 parser.add_argument(flag.name, metavar=flag.positional, help=flag.help)
                 continue
-            note = " Required." if flag.required else "" if flag.default is None else f" Default: {flag.default}."
+            default = " ".join(flag.default) if isinstance(flag.default, tuple) else flag.default
+            note = " Required." if flag.required else "" if default is None else f" Default: {default}."
             extra: dict[str, Any] = {"nargs": "?", "const": "true"} if flag.kind is bool else {}
             section.add_argument(
                 *flag.aliases,

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from gpt_static.config.file import read_flags
 from gpt_static.config.options import from_values, option
 from gpt_static.errors import InputError
 
 DEFAULT_SEQ_LEN = 1024
 DEFAULT_MICRO_BATCH_SIZE = 8
+_LENGTHS = ("max_steps", "num_train_epochs")
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class ModelOptions:
     model_name_or_path: str = option(
         help="A preset or a folder with only config.json (random weights), a checkpoint of any format, or a hub name."
     )
-    model_type: Literal["gpt", "gpt-cn"] | None = option(None, help="Checked against the model, if given.")
+    model_type: Literal["gpt", "gpt-cn", "llama"] | None = option(None, help="Checked against the model, if given.")
     tokenizer_name_or_path: str | None = option(
         None, help="The tokenizer that checkpoints carry. By default, the dataset's or the model's."
     )
@@ -90,8 +92,14 @@ class OptimizerOptions:
     decay_steps: int | None = option(
         None, at_least=1, help="The step at which the rate reaches --min_lr. By default, --max_steps."
     )
-    lr_decay_style: Literal["cosine", "none"] = option(
-        "cosine", help="`none` holds --max_lr from the first step, without a warm-up."
+    lr_decay_style: Literal["cosine", "linear", "wsd", "constant", "none"] = option(
+        "cosine",
+        help="After the warm-up, `wsd` holds --max_lr and then falls in a line, and `constant` holds it for good. "
+        "`none` holds it from the first step, without a warm-up.",
+    )
+    wsd_decay_rate: float = option(0.1, above=0, below=1, help="The fall of `wsd`, as a share of --decay_steps.")
+    lr_reference_batch_size: int | None = option(
+        None, at_least=1, help="The global batch that the rates were chosen for. They scale linearly to this run's."
     )
     weight_decay: float = option(0.0, at_least=0, help="Decoupled weight decay. Biases and norm weights get none.")
     grad_clip: float = option(0.0, at_least=0, help="The largest global gradient norm. 0 turns clipping off.")
@@ -102,7 +110,7 @@ class OptimizerOptions:
     def __post_init__(self) -> None:
         if self.warmup_rate > 1:
             raise InputError(f"--warmup_rate is {self.warmup_rate}, but is a share, at most 1. Or use --warmup_steps.")
-        if self.lr_decay_style != "none" and self.min_lr > self.max_lr:
+        if self.lr_decay_style not in ("none", "constant") and self.min_lr > self.max_lr:
             raise InputError(f"--min_lr {self.min_lr} is above --max_lr {self.max_lr}. Lower --min_lr.")
 
 
@@ -111,6 +119,9 @@ class LoopOptions:
     """Loop."""
 
     max_steps: int = option(500000, at_least=1, help="The step at which training ends.")
+    num_train_epochs: float | None = option(
+        None, above=0, below=1e9, help="Passes over the training samples, in place of --max_steps."
+    )
     save_steps: int = option(500, at_least=1, help="Steps between checkpoints. The last step is saved too.")
     save_total_limit: int | None = option(None, at_least=1, help="Keep only this many checkpoints, the newest.")
     save_only_model: bool = option(
@@ -120,6 +131,9 @@ class LoopOptions:
         0, at_least=0, help="How often `gpt-static train` restarts failed workers from the last checkpoint."
     )
     logging_freq: int = option(1, at_least=1, help="Steps between reports on the console.")
+    report_to: tuple[Literal["visualdl", "tensorboard", "wandb", "none"], ...] = option(
+        ("visualdl",), help="The dashboards that mirror metrics.jsonl. `tensorboard` and `wandb` are extras."
+    )
     eval_freq: int = option(500, at_least=1, help="Steps between validations.")
     eval_iters: int = option(
         10, at_least=0, help="Global batches in a validation. The final test takes ten times as many. 0 skips both."
@@ -129,6 +143,10 @@ class LoopOptions:
     profiler_options: str | None = option(
         None, aliases=("-p",), help="Write a Chrome trace: `batch_range=[10,20];profile_path=trace.json`."
     )
+
+    def __post_init__(self) -> None:
+        if not self.report_to or ("none" in self.report_to and len(self.report_to) > 1):
+            raise InputError("--report_to must name some dashboards, or `none` alone.")
 
 
 @dataclass(frozen=True)
@@ -145,6 +163,12 @@ class ParallelOptions:
     use_sharding: bool | None = option(None, help="Follows from --sharding_degree, and is checked against it.")
     mp_degree: int = option(1, at_least=1, help="Tensor-parallel workers, which split each layer.")
     pp_degree: int = option(1, at_least=1, help="Pipeline stages, which split the list of layers.")
+    virtual_pp_degree: int = option(
+        1, at_least=1, help="Runs of layers that each stage holds. More make the pipeline idle less, and send more."
+    )
+    sequence_parallel: bool = option(
+        False, help="Tensor-parallel workers also split the tokens of the residual stream, which saves memory."
+    )
     use_recompute: bool = option(False, help="Keep only each block's input, and run the block again in backward.")
     comm_timeout: float = option(
         1800.0, at_least=1, below=1e9, help="Seconds for which a worker waits for a silent one."
@@ -156,6 +180,8 @@ class ParallelOptions:
     def __post_init__(self) -> None:
         if self.use_sharding is False and self.sharding_degree > 1:
             raise InputError(f"--use_sharding is false, but --sharding_degree is {self.sharding_degree}. Drop one.")
+        if self.virtual_pp_degree > 1 and self.pp_degree == 1:
+            raise InputError("--virtual_pp_degree interleaves the stages of a pipeline. Raise --pp_degree, or drop it.")
 
 
 @dataclass(frozen=True)
@@ -193,8 +219,18 @@ class TrainConfig:
     loop: LoopOptions = field(default_factory=LoopOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     hardware: DeviceOptions = field(default_factory=DeviceOptions)
+    config: Path | None = option(None, help="A YAML or JSON file of flags. Those on the command line win.")  # noqa: RUF009
 
 
 def train_config(flags: Mapping[str, Any]) -> TrainConfig:
+    flags = dict(flags)
+    if path := flags.pop("config", None):
+        saved = read_flags(Path(path).expanduser(), TrainConfig)
+        overruled = _LENGTHS if any(flags.get(name) is not None for name in _LENGTHS) else ()
+        flags = {name: value for name, value in saved.items() if name not in overruled} | flags
+    elif path is not None:
+        raise InputError("--config is empty. Name a YAML or JSON file, or drop the flag.")
+    if all(flags.get(name) is not None for name in _LENGTHS):
+        raise InputError("--max_steps and --num_train_epochs both say when training ends. Drop one.")
     config = from_values(TrainConfig, {"input_dir": "", "output_dir": "", **flags} if "dry_run" in flags else flags)
     return config if config.parallel.dry_run else from_values(TrainConfig, flags)

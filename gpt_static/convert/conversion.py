@@ -55,6 +55,8 @@ def convert(config: ConvertConfig) -> Conversion:
             huggingface.write(folder, sizes, weights)
             if sizes.scale_qk_coeff != 1:
                 notes.append("transformers has no scale_qk_coeff, so the query weights were multiplied by its root.")
+            if sizes.layer_sharing:
+                notes.append("transformers has no layer sharing, so each block was written twice.")
         if tokenizer is None:
             notes.append("The source has no tokenizer. To write one, pass --tokenizer_name_or_path.")
         elif config.to == "native":

@@ -6,12 +6,13 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
-from gpt_static.config.presets import PRESETS
+from gpt_static.config.presets import HUB_NAMES, PRESETS
 from gpt_static.data.store import Ids
 from gpt_static.data.tokenizer_bpe import vocabulary_as_json
 from gpt_static.data.tokenizer_paddlenlp import named_resource, require_extra
@@ -36,6 +37,11 @@ class Tokenizer(ABC):
     @property
     def eos_id(self) -> int | None:
         return self.spec.eos_id
+
+    @property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer's own settings would put before a text, such as Llama 2's <s>."""
+        return []
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self.encode_batch([text])[0].tolist()
@@ -77,6 +83,12 @@ class HuggingFaceTokenizer(Tokenizer):
             self.spec = TokenizerSpec(name, "huggingface", max(vocabulary.values()) + 1, eos_id, files)
         except Exception as error:  # The library has no error class of its own.
             raise InputError(f"The files of the tokenizer {name} are not valid ({error}). {_CHOICES}") from None
+
+    @property
+    def start_ids(self) -> list[int]:
+        framed = self._compiled.encode_batch(["a"], add_special_tokens=True, padding=None, truncation=None)[0].ids
+        plain = self.encode("a")
+        return [*takewhile(lambda token: token not in plain, map(int, framed))] if plain else []
 
     def encode_batch(self, texts: list[str], threads: int | None = None) -> list[Ids]:
         import tokenizers
@@ -142,7 +154,8 @@ def load_tokenizer(name_or_path: str) -> Tokenizer:
         if PRESETS[name_or_path].model_type == "gpt-cn":
             require_extra(f"The SentencePiece tokenizer {name_or_path}", "paddlenlp")
             return CpmTokenizer(name_or_path, named_resource(name_or_path, "tokenizer").read_bytes())
-        return HuggingFaceTokenizer(GPT2, _download(GPT2))
+        repository = HUB_NAMES.get(name_or_path, GPT2)
+        return HuggingFaceTokenizer(repository, _download(repository))
     path = Path(os.path.expanduser(name_or_path))
     if os.path.isfile(path / SPEC_FILE):
         return restore_tokenizer(TokenizerSpec.load(path))

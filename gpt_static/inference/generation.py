@@ -30,7 +30,7 @@ def encode_prompt(prompt: str, tokenizer: Tokenizer, config: ModelConfig) -> lis
         prompt.encode()
     except UnicodeEncodeError:
         raise InputError("--prompt is not valid Unicode. Check that the terminal uses UTF-8.") from None
-    ids, positions = tokenizer.encode(prompt), config.max_position_embeddings
+    ids, positions = tokenizer.start_ids + tokenizer.encode(prompt), config.max_position_embeddings
     if len(ids) > positions:
         logging.getLogger(__name__).warning(
             "The model sees the last %d of the prompt's %d tokens.", positions, len(ids)

@@ -2,9 +2,10 @@
 
 from gpt_static.config.model import ModelConfig
 from gpt_static.model.gpt import gpt
+from gpt_static.model.llama import llama
 from gpt_static.model.table import Model
 
-_FAMILIES = {"gpt": gpt, "gpt-cn": gpt}
+_FAMILIES = {"gpt": gpt, "gpt-cn": gpt, "llama": llama}
 
 
 def build_model(config: ModelConfig) -> Model:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from gpt_static.config.model import ModelConfig
-from gpt_static.model.table import Model, Parameter, Segment
+from gpt_static.model.table import Footprint, Model, Parameter, Segment
 
 if TYPE_CHECKING:
     from gpt_static.backend.graph import Value
@@ -67,4 +67,6 @@ def gpt(config: ModelConfig) -> Model:
         embedding=Segment("embedding", (words, positions), partial(_embed, config)),
         blocks=tuple(block(f"gpt.decoder.layers.{index}") for index in range(config.num_hidden_layers)),
         head=Segment("head", (*norm(FINAL_NORM), words), partial(_head, config)),
+        # q, k, v and the attention's output; the input and output of GELU.
+        footprint=Footprint(kept=4 * hidden + 2 * inner, passing=2 * inner),
     )

@@ -63,6 +63,16 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """The activations of one pass through a block that tensor parallelism divides, in elements a token."""
+
+    kept: int
+    """For the backward pass."""
+    passing: int
+    """The most that the backward pass holds besides."""
+
+
+@dataclass(frozen=True)
 class Model:
     config: ModelConfig
     embedding: Segment
@@ -70,6 +80,7 @@ class Model:
     blocks: tuple[Segment, ...]
     head: Segment
     """Gives the logits."""
+    footprint: Footprint
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -87,6 +98,16 @@ class Model:
     @property
     def size(self) -> int:
         return sum(parameter.size for parameter in self.parameters.values())
+
+    @cached_property
+    def tied(self) -> frozenset[Parameter]:
+        return frozenset(self.embedding.parameters) & frozenset(self.head.parameters)
+
+    def token_flops(self, seq_len: int) -> int:
+        """Of the matrix products that train on one token. Masked attention scores and recomputation do not count."""
+        config = self.config
+        block = sum(each.size for each in self.blocks[0].parameters if each.decays) + seq_len * config.hidden_size
+        return 6 * (len(self.blocks) * config.block_passes * block + config.vocab_size * config.hidden_size)
 
 
 @dataclass(frozen=True)

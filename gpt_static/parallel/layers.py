@@ -1,13 +1,14 @@
 """The layers that models are written in. They hide collectives, precision and dropout seeds.
 
-Activations are [tokens, features], where tokens is the micro-batch's samples times their length.
+Activations are [tokens, features], where tokens is the micro-batch's samples times their length. With sequence
+parallelism, each rank of the model ring has only its share of the residual stream's tokens.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from gpt_static.backend import collectives, ops
+from gpt_static.backend import collectives, llama_ops, ops
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Value, dtype_of
@@ -42,29 +43,45 @@ class Layers:
     precision: Precision
     device: Device
     past: Past | None = None
+    sequence_parallel: bool = False
 
     def words(self, name: str) -> Value:
         """Embed the tokens. Each rank has some rows of the table."""
         found = collectives.embedding(self.weights[f"{name}.weight"], self.inputs.ids("tokens"), self.ring)
-        return self._stream(collectives.all_reduce(found, self.ring))
+        return self._stream(self._sum(found))
 
     def positions(self, name: str) -> Value:
-        return self._stream(ops.embedding(self.weights[f"{name}.weight"], self.inputs.ids("position_ids")))
+        ids, shares = self.inputs.ids("position_ids"), self.ring.size
+        if self.sequence_parallel:
+            ids = ops.split(ids, [ids.shape[0] // shares] * shares, 0)[self.ring.rank]
+        return self._stream(ops.embedding(self.weights[f"{name}.weight"], ids))
 
     def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
         return ops.layer_norm(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], epsilon)
 
+    def rms_norm(self, x: Value, name: str, epsilon: float) -> Value:
+        norm = llama_ops.rms_norm if self.device.has_llama_kernels else llama_ops.plain_rms_norm
+        return norm(x, self.weights[f"{name}.weight"], epsilon)
+
     def gelu(self, x: Value) -> Value:
         return ops.gelu(x)
 
+    def swiglu(self, gate: Value, up: Value) -> Value:
+        return llama_ops.swiglu(gate, up)
+
     def column(self, x: Value, name: str) -> Value:
         """A linear layer of which each rank computes some output features."""
-        return self._biased(ops.matmul(self._spread(x), self.weights[f"{name}.weight"]), name)
+        return self.columns(x, name)[0]
+
+    def columns(self, x: Value, *names: str) -> list[Value]:
+        """Several such layers on one input, for the traffic of one."""
+        spread = self._spread(x)
+        return [self._biased(ops.matmul(spread, self.weights[f"{name}.weight"]), name) for name in names]
 
     def row(self, x: Value, name: str) -> Value:
-        """A linear layer that reads each rank's features, and gives all ranks the whole output."""
+        """A linear layer that reads each rank's features, and gives an output like the residual stream."""
         partial = ops.matmul(x, self.weights[f"{name}.weight"])
-        return self._biased(collectives.all_reduce(partial, self.ring), name)
+        return self._biased(self._sum(partial), name)
 
     def logits(self, x: Value, name: str) -> Value:
         """Score this rank's rows of an embedding table."""
@@ -79,8 +96,21 @@ class Layers:
         mixed = self._attend(ops.scale(q, query_scale), k, v, site, dropout)
         return ops.reshape(mixed, [tokens, heads * head_size])
 
+    def rotary_attention(
+        self, q: Value, k: Value, v: Value, site: str, head_size: int, dropout: float, base: float
+    ) -> Value:
+        """Causal self-attention with rotary positions. Neighbouring heads of `q` share one of `k` and `v`."""
+        shape, seq = q.shape, self.inputs.seq_len
+        samples, positions = shape[0] // seq, self.inputs.ids("position_ids")
+        q, k, v = (ops.reshape(x, [samples, seq, x.shape[1] // head_size, head_size]) for x in (q, k, v))
+        if samples > 1:  # They all have the same positions.
+            positions = ops.split(positions, [seq, shape[0] - seq], 0)[0]
+        angles = llama_ops.angles(positions, head_size, base, dtype_of(q))
+        rotate = llama_ops.rotate if self.device.has_llama_kernels else llama_ops.plain_rotate
+        return ops.reshape(self._attend(rotate(q, angles), rotate(k, angles), v, site, dropout), shape)
+
     def dropout(self, x: Value, site: str, probability: float) -> Value:
-        seed = self.inputs.seed(site, per_shard=False) if probability else None
+        seed = self.inputs.seed(site, per_shard=self.sequence_parallel) if probability else None
         return x if seed is None else ops.dropout(x, probability, seed)
 
     def add(self, x: Value, branch: Value) -> Value:
@@ -100,7 +130,13 @@ class Layers:
         return ops.cast(x, self.precision.storage)
 
     def _spread(self, x: Value) -> Value:
-        return collectives.replicate(ops.cast(x, self.precision.compute), self.ring)
+        """From the residual stream to a value that every rank has whole."""
+        spread = collectives.all_gather if self.sequence_parallel else collectives.replicate
+        return spread(ops.cast(x, self.precision.compute), self.ring)
+
+    def _sum(self, partial: Value) -> Value:
+        """From every rank's term to the residual stream."""
+        return (collectives.reduce_scatter if self.sequence_parallel else collectives.all_reduce)(partial, self.ring)
 
     def _biased(self, x: Value, name: str) -> Value:
         bias = self.weights.get(f"{name}.bias")

@@ -10,6 +10,17 @@ FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
 class Task(NamedTuple):
     job: str
     micro_batch: int
+    chunk: int = 0
+    """Which of the stage's runs of layers."""
+
+    @property
+    def name(self) -> str:
+        return job_name(self.job, self.chunk)
+
+
+def job_name(job: str, chunk: int) -> str:
+    """Each chunk's job is a program of its own."""
+    return f"{job}_{chunk}" if chunk else job
 
 
 def send_job(direction: str) -> str:
@@ -20,57 +31,88 @@ def receive_job(direction: str) -> str:
     return f"receive_{direction}"
 
 
-def training_schedule(stages: int, micro_batches: int) -> list[list[Task]]:
-    """1F1B: a stage runs ahead only until the last stage is busy, so it holds at most `stages` micro-batches."""
+def training_schedule(stages: int, micro_batches: int, chunks: int = 1) -> list[list[Task]]:
+    """1F1B: a stage runs ahead only until the last stage is busy, which bounds the activations that it holds."""
+    forward = _forward_order(stages, micro_batches, chunks)
+    backward = [Task(BACKWARD, task.micro_batch, chunks - 1 - task.chunk) for task in forward]
     orders = []
     for stage in range(stages):
-        ahead = min(stages - 1 - stage, micro_batches)
-        order = [Task(FORWARD, index) for index in range(ahead)]
-        for index in range(micro_batches):
-            order += [Task(FORWARD, index + ahead)] if index + ahead < micro_batches else []
-            order.append(Task(BACKWARD, index))
-        orders.append(order)
-    return _with_transfers(orders)
+        ahead = _lead(stage, stages, chunks)
+        ticks = [[task] for task in forward[:ahead]]
+        for index, task in enumerate(backward):
+            pair = [*forward[ahead + index : ahead + index + 1], task]
+            ticks += [pair] if chunks > 1 else [[each] for each in pair]
+        orders.append(ticks)
+    return _with_transfers(orders, chunks)
 
 
-def evaluation_schedule(stages: int, micro_batches: int) -> list[list[Task]]:
-    return _with_transfers([[Task(FORWARD, index) for index in range(micro_batches)] for _ in range(stages)])
+def evaluation_schedule(stages: int, micro_batches: int, chunks: int = 1) -> list[list[Task]]:
+    return _with_transfers([[[task] for task in _forward_order(stages, micro_batches, chunks)]] * stages, chunks)
 
 
-def _with_transfers(orders: Sequence[Sequence[Task]]) -> list[list[Task]]:
+def most_waiting(stage: int, stages: int, micro_batches: int, chunks: int) -> int:
+    """How many forward jobs of a stage can be waiting for their backward job."""
+    return min(_lead(stage, stages, chunks) + 1, chunks * micro_batches)
+
+
+def _lead(stage: int, stages: int, chunks: int) -> int:
+    """The forward jobs that a stage runs before it starts to alternate.
+
+    Interleaved stages form a circle, in which a blocking send to a busy neighbour would hold up all. So they run a
+    forward and a backward job together and then all exchange at once, which takes twice the lead on later stages.
+    """
+    later = stages - 1 - stage
+    return later if chunks == 1 else 2 * later + (chunks - 1) * stages
+
+
+def _forward_order(stages: int, micro_batches: int, chunks: int) -> list[Task]:
+    """One micro-batch for each stage goes through every chunk, before the next such group starts."""
+    groups = (range(first, min(first + stages, micro_batches)) for first in range(0, micro_batches, stages))
+    return [Task(FORWARD, index, chunk) for group in groups for chunk in range(chunks) for index in group]
+
+
+def _with_transfers(orders: Sequence[Sequence[Sequence[Task]]], chunks: int) -> list[list[Task]]:
     """Add the sends and receives between stages, and the closing update.
 
     A send may block until it is received, so both ends of a link must issue transfers in one order. The stages are
-    played in ticks of one job each, and every transfer goes into both lists at once, just before the tick that reads
+    played in ticks of one or two jobs, and every transfer goes into both lists at once, just before the tick that reads
     it. All lists then follow one global order, in which the earliest unfinished task can always run.
     """
     waiting = [deque(order) for order in orders]
     lists: list[list[Task]] = [[] for _ in orders]
     done: set[tuple[int, Task]] = set()
 
-    def source(stage: int, task: Task) -> int | None:
-        neighbour = stage - 1 if task.job == FORWARD else stage + 1
-        return neighbour if 0 <= neighbour < len(orders) else None
+    def source(stage: int, task: Task) -> tuple[int, Task] | None:
+        chunk, sender = divmod(task.chunk * len(orders) + stage + (-1 if task.job == FORWARD else 1), len(orders))
+        return (sender, task._replace(chunk=chunk)) if 0 <= chunk < chunks else None
 
     while any(waiting):
-        heads = [(stage, queue[0], source(stage, queue[0])) for stage, queue in enumerate(waiting) if queue]
-        ready = [(stage, task, sender) for stage, task, sender in heads if sender is None or (sender, task) in done]
+        heads = [
+            [(stage, task, source(stage, task)) for task in queue[0]] for stage, queue in enumerate(waiting) if queue
+        ]
+        ticks = [tick for tick in heads if all(origin is None or origin in done for _, _, origin in tick)]
+        ready = [entry for tick in ticks for entry in tick]
         if not ready:
             raise AssertionError("The stages wait for each other")
-        transfers = [(stage, task, sender) for stage, task, sender in ready if sender is not None]
+        transfers = [(stage, task, *origin) for stage, task, origin in ready if origin]
         # Even links first, then odd ones, so that no transfer waits for a chain of others.
-        for stage, task, sender in sorted(transfers, key=lambda t: (min(t[0], t[2]) % 2, t[1].job != FORWARD)):
-            lists[sender].append(task._replace(job=send_job(task.job)))
+        transfers.sort(key=lambda t: (t[2] % 2, 0) if t[1].job == FORWARD else (t[0] % 2, 1))
+        for stage, task, sender, sent in transfers:
+            lists[sender].append(sent._replace(job=send_job(task.job)))
             lists[stage].append(task._replace(job=receive_job(task.job)))
         for stage, task, _ in ready:
-            lists[stage].append(waiting[stage].popleft())
+            lists[stage].append(task)
             done.add((stage, task))
+        for tick in ticks:
+            waiting[tick[0][0]].popleft()
     return [[*tasks, Task(UPDATE, 0)] for tasks in lists]
 
 
-def layers_of_stages(layers: int, stages: int) -> list[range]:
-    """Spare layers go to the stages before the last, which also has the vocabulary head to run."""
-    counts = [layers // stages] * stages
-    for spare in range(layers % stages):
-        counts[stages - 2 - spare] += 1
-    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
+def layers_of_stages(layers: int, stages: int, chunks: int = 1) -> list[list[range]]:
+    """Each stage's runs of layers. Spare layers go to the runs before the last, which also has the head to run."""
+    runs = stages * chunks
+    counts = [layers // runs] * runs
+    for spare in range(layers % runs):
+        counts[runs - 2 - spare] += 1
+    ranges = [range(sum(counts[:run]), sum(counts[: run + 1])) for run in range(runs)]
+    return [ranges[stage::stages] for stage in range(stages)]

@@ -1,4 +1,4 @@
-"""Flags become one `fleet.DistributedStrategy`; programs are built from that object alone."""
+"""Flags become one `fleet.DistributedStrategy`; programs are built from this reading of it alone."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,12 +30,16 @@ class Strategy:
     """A typed reading of a `fleet.DistributedStrategy`."""
 
     fleet: Any
+    chunks: int = 1
+    sequence_parallel: bool = False
+    """Fleet's strategy has no field for these two."""
 
     @cached_property
     def layout(self) -> Layout:
         degrees, pipeline = self.fleet.hybrid_configs, self.fleet.pipeline_configs
         dp, sharding, pp, mp = (degrees[f"{axis}_degree"] for axis in ("dp", "sharding", "pp", "mp"))
-        return Layout(dp, sharding, pp, mp, pipeline["micro_batch_size"], pipeline["accumulate_steps"])
+        batch = pipeline["micro_batch_size"], pipeline["accumulate_steps"]
+        return Layout(dp, sharding, pp, mp, *batch, self.chunks, self.sequence_parallel)
 
     @property
     def sharding_stage(self) -> int:
@@ -59,6 +63,8 @@ class Strategy:
         layout = self.layout
         parts = [str(layout), str(self.precision)]
         parts += [f"sharding stage {self.sharding_stage}"] if self.sharding_stage else []
+        parts += [f"{self.chunks} interleaved chunks a stage"] if self.chunks > 1 else []
+        parts += ["sequence parallel"] if self.sequence_parallel else []
         parts += ["recompute"] if self.recompute else []
         return ", ".join([*parts, f"{layout.micro_batches} micro-batch(es) of {layout.micro_batch_size} a replica"])
 
@@ -89,4 +95,4 @@ def make_strategy(layout: Layout, parallel: ParallelOptions, hardware: DeviceOpt
             "use_pure_fp16": hardware.amp_level == "O2" and half == "float16",
             "use_pure_bf16": hardware.amp_level == "O2" and half == "bfloat16",
         }
-    return Strategy(strategy)
+    return Strategy(strategy, layout.chunks, layout.sequence_parallel)

@@ -22,7 +22,7 @@ class Rings:
     """The first and last stage, which both hold the word embeddings."""
     previous: Ring
     next: Ring
-    """The links to the neighbouring stages. Each has this worker alone where there is no such stage."""
+    """The links to the neighbouring stages, or this worker alone. With interleaving, the first follows the last."""
     stage: int
 
     @property
@@ -64,6 +64,7 @@ class Topology:
         groups |= {axis: grid.get_comm_list(axis) for axis in ("data", "pipe", "sharding", "model")}
         groups["tied"] = [(pipe[0], pipe[-1]) for pipe in groups["pipe"] if len(pipe) > 1]
         groups["link"] = [pipe[stage : stage + 2] for pipe in groups["pipe"] for stage in range(len(pipe) - 1)]
+        groups["link"] += [(pipe[-1], pipe[0]) for pipe in groups["pipe"] if layout.chunks > 1]
         memberships: dict[tuple[str, int], list[tuple[int, tuple[int, ...]]]] = {}
         numbered = enumerate((kind, tuple(map(int, ranks))) for kind in groups for ranks in groups[kind])
         for ring_id, (kind, ranks) in numbered:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gpt_static.parallel.schedule import most_waiting
 from gpt_static.planning.workload import Choice, Stage, Workload
 
 FUSED_HEAD_ROWS = 256
@@ -17,16 +18,17 @@ class Activations:
     def kept(self) -> int:
         """When the most micro-batches wait for their backward pass."""
         layout = self.choice.layout
-        waiting = min(layout.pp - self.stage.index, layout.micro_batches)
-        return waiting * self.stage.layers * (self._stream if self.choice.recompute else self._block)
+        waiting = most_waiting(self.stage.index, layout.pp, layout.micro_batches, layout.chunks)
+        layers = waiting * self.stage.layers // layout.chunks
+        return layers * (self._stream if self.choice.recompute else self._layer)
 
     @property
     def backward(self) -> int:
         """The working space of a segment's backward pass."""
-        work, stage, config = self.workload, self.stage, self.workload.model.config
-        widest = self._tokens * config.intermediate_size // self.choice.layout.mp * work.compute_bytes
+        work, stage = self.workload, self.stage
+        passing = self._tokens * work.model.footprint.passing // self.choice.layout.mp * work.compute_bytes
         scores = 0 if work.flash else 2 * 4 * self._scores
-        block = self._block * self.choice.recompute + 2 * self._stream + max(2 * widest, scores)
+        block = self._layer * self.choice.recompute + 2 * self._whole_stream + max(passing, scores)
         block += self._weight_copies(stage.block)
         return max(block, self._weight_copies(stage.words) if stage.index == 0 else 0)
 
@@ -38,12 +40,12 @@ class Activations:
         work, choice = self.workload, self.choice
         in_runs = work.fused and work.compute_bytes == 4 and choice.layout.mp == 1 and choice.sharding_stage < 2
         logits = self._logits * min(self._tokens, FUSED_HEAD_ROWS) // self._tokens if in_runs else 2 * self._logits
-        return 3 * self._stream + logits + self._weight_copies(self.stage.words)
+        return 3 * self._whole_stream + logits + self._weight_copies(self.stage.words)
 
     @property
     def evaluation(self) -> int:
         """It keeps nothing, but has all the logits and their softmax at once."""
-        return 2 * self._stream + 2 * self._logits * self.stage.is_last
+        return 2 * self._whole_stream + 2 * self._logits * self.stage.is_last
 
     @property
     def update(self) -> int:
@@ -58,6 +60,11 @@ class Activations:
 
     @property
     def _stream(self) -> int:
+        """This worker's part of the residual stream."""
+        return self._whole_stream // self.choice.layout.stream_shares
+
+    @property
+    def _whole_stream(self) -> int:
         return self._tokens * self.workload.model.config.hidden_size * self.workload.storage_bytes
 
     @property
@@ -71,12 +78,16 @@ class Activations:
         return self._tokens * heads * self.workload.seq_len
 
     @property
+    def _layer(self) -> int:
+        return self._block * self.workload.model.config.block_passes
+
+    @property
     def _block(self) -> int:
-        """What one block's backward pass reads."""
+        """What the backward pass reads of one pass through a block."""
         work, config = self.workload, self.workload.model.config
-        # q, k, v and the attention's output; the input and output of gelu.
-        divided = (4 * config.hidden_size + 2 * config.intermediate_size) // self.choice.layout.mp
-        normed, masks = 2 * config.hidden_size, 2 * config.hidden_size * (config.hidden_dropout_prob > 0)
+        divided = work.model.footprint.kept // self.choice.layout.mp
+        normed = 2 * config.hidden_size // self.choice.layout.stream_shares
+        masks = normed * (config.hidden_dropout_prob > 0)
         kept = 2 * self._stream + self._tokens * ((normed + divided) * work.compute_bytes + masks)
         if work.flash:
             return kept

@@ -32,7 +32,7 @@ def step_cost(workload: Workload, choice: Choice) -> Cost:
     layout = choice.layout
     gpu_flops = 150e12 if workload.hardware.use_amp else 20e12
     rates = _Rates(gpu_flops, 150e9, 12e9, 256) if workload.gpu else _Rates(100e9, 1e9, 1e9, 32)
-    bubble = (layout.pp - 1) / (layout.micro_batches + layout.pp - 1)
+    bubble = (layout.pp - 1) / (layout.chunks * layout.micro_batches + layout.pp - 1)
     tokens = layout.micro_batch_size * workload.seq_len + rates.half_speed_tokens
     traffic, seconds = 0.0, 0.0
     for stage in workload.distinct_stages(layout):
@@ -46,7 +46,8 @@ def step_cost(workload: Workload, choice: Choice) -> Cost:
 
 def _token_flops(workload: Workload, choice: Choice, stage: Stage) -> float:
     attention = workload.seq_len * workload.model.config.hidden_size / choice.layout.mp
-    return (8 if choice.recompute else 6) * stage.layers * (stage.block + attention) + 6 * stage.words * stage.is_last
+    passes = stage.layers * workload.model.config.block_passes
+    return (8 if choice.recompute else 6) * passes * (stage.block + attention) + 6 * stage.words * stage.is_last
 
 
 def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[tuple[float, int]]:
@@ -54,10 +55,12 @@ def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[tuple[flo
     layout = choice.layout
     stream = layout.micro_batches * layout.micro_batch_size * workload.seq_len * workload.model.config.hidden_size
     is_first = stage.index == 0
-    reductions = (6 if choice.recompute else 4) * stage.layers + is_first + stage.is_last
+    # Without recompute, sequence parallelism gathers two inputs again in backward: the traffic of one all-reduce.
+    each_pass = 6 if choice.recompute else 4 + layout.sequence_parallel
+    reductions = each_pass * stage.layers * workload.model.config.block_passes + is_first + stage.is_last
     model = 2 * _others(layout.mp) * reductions * stream * workload.compute_bytes
-    pipe = (2 - is_first - stage.is_last) * stream * workload.storage_bytes
-    tied = 4 * stage.words / layout.sharding * (layout.pp > 1)
+    pipe = (2 * layout.chunks - is_first - stage.is_last) * stream * workload.storage_bytes / layout.stream_shares
+    tied = 4 * stage.words / layout.sharding * (layout.pp > 1 and bool(workload.model.tied))
     data = 2 * _others(layout.dp) * 4 * (stage.matrices + stage.vectors) / layout.sharding
     inner = layout.mp * layout.sharding
     sharding = _sharding_traffic(workload, layout, choice.sharding_stage, stage)

@@ -59,9 +59,10 @@ def _room(workload: Workload, local_workers: int) -> _Room | None:
 def _largest(workload: Workload, choice: Choice, capacity: float) -> Choice:
     """The global batch stays. If no size seems to fit, 1: an estimate is no ground for a refusal."""
     share = choice.layout.micro_batch_size * choice.layout.micro_batches
+    group = choice.layout.pp if choice.layout.chunks > 1 else 1
     options = [
         replace(choice, layout=replace(choice.layout, micro_batch_size=size, micro_batches=share // size))
-        for size in divisors(share)
+        for size in divisors(share // group)
     ]
     return next((each for each in reversed(options) if peak_memory(workload, each).fits(capacity)), options[0])
 

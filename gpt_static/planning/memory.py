@@ -53,7 +53,8 @@ def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> Memory:
     held, direct = Activations(workload, choice, stage), _direct_gradients(choice, stage)
     before_gradients = max(held.kept + max(held.head, held.backward), held.evaluation)
     activations = max(before_gradients - direct, held.backward, held.update)
-    runtime = _GPU_CONTEXT if workload.gpu else _CPU_PROCESS + _CPU_EXECUTOR * stage.layers * layout.micro_batches
+    passes = stage.layers * workload.model.config.block_passes * layout.micro_batches
+    runtime = _GPU_CONTEXT if workload.gpu else _CPU_PROCESS + _CPU_EXECUTOR * passes
     return Memory(weights, gradients, optimizer, activations, runtime)
 
 

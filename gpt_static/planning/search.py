@@ -11,6 +11,7 @@ from gpt_static.planning.memory import Memory, peak_memory
 from gpt_static.planning.workload import Choice, Workload
 
 MOST_DEVICES = 4096
+MOST_CHUNKS = 4
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Estimate:
 
 
 def rank(workload: Workload, devices: int, batch: BatchOptions, capacity: float) -> list[Estimate]:
-    """The degrees that fit, fastest first, each with its best sharding stage, recompute and micro-batch size."""
+    """The degrees that fit, fastest first, each with the best of its other settings."""
     fitting = [
         Estimate(choice, memory, step_cost(workload, choice))
         for choice in choices(workload, devices, batch)
@@ -42,15 +43,22 @@ def on_more_devices(workload: Workload, devices: int, batch: BatchOptions, capac
 
 
 def choices(workload: Workload, devices: int, batch: BatchOptions) -> Iterator[Choice]:
-    """All that training accepts. They share one global batch: by default, that of data parallelism alone."""
+    """What training accepts. They share one global batch: by default, that of data parallelism alone."""
     config, micro = workload.model.config, batch.micro_batch_size
     total = batch.global_batch_size or devices * (DEFAULT_MICRO_BATCH_SIZE if micro == "auto" else micro)
     sizes, degrees = divisors(total) if micro == "auto" else [micro], divisors(devices)
     for mp, pp, sharding in product(degrees, repeat=3):
         dp, spare = divmod(devices, mp * pp * sharding)
-        if spare or config.num_attention_heads % mp or pp > config.num_hidden_layers:
+        if spare or config.kv_heads % mp or pp > config.num_hidden_layers:
             continue
         for size, stage, recompute in product(sizes, (1, 2, 3) if sharding > 1 else (0,), (False, True)):
             count, spare = divmod(total, dp * sharding * size)
-            if not spare:
-                yield Choice(Layout(dp, sharding, pp, mp, size, count), stage, recompute)
+            interleavings = _chunk_counts(config.num_hidden_layers, pp) if pp > 1 and count % pp == 0 else [1]
+            splits = (False, True) if mp > 1 and workload.seq_len % mp == 0 else (False,)
+            for chunks, split in () if spare else product(interleavings, splits):
+                yield Choice(Layout(dp, sharding, pp, mp, size, count, chunks, split), stage, recompute)
+
+
+def _chunk_counts(layers: int, pp: int) -> list[int]:
+    """Those that give every chunk the same number of layers. Unequal ones would make stages wait."""
+    return [1, *(chunks for chunks in range(2, MOST_CHUNKS + 1) if layers % (pp * chunks) == 0)]

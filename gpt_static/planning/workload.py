@@ -22,6 +22,8 @@ class Choice:
         degrees = {"dp": layout.dp, "sharding": layout.sharding, "pp": layout.pp, "mp": layout.mp}
         flags = {f"{axis}_degree": degree for axis, degree in degrees.items() if degree > 1}
         flags |= {"sharding_stage": self.sharding_stage} if self.sharding_stage else {}
+        flags |= {"virtual_pp_degree": layout.chunks} if layout.chunks > 1 else {}
+        flags |= {"sequence_parallel": True} if layout.sequence_parallel else {}
         flags |= {"use_recompute": True} if self.recompute else {}
         return flags | {"micro_batch_size": layout.micro_batch_size, "global_batch_size": layout.global_batch_size}
 
@@ -57,7 +59,7 @@ class Workload:
     seq_len: int
     gpu: bool
     hardware: DeviceOptions
-    _stages: dict[tuple[int, int], list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _stages: dict[tuple[int, ...], list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def compute_bytes(self) -> int:
@@ -81,7 +83,7 @@ class Workload:
 
     def stages(self, layout: Layout) -> list[Stage]:
         """Kept, because a search asks for each many times."""
-        key = layout.pp, layout.mp
+        key = layout.pp, layout.mp, layout.chunks
         if key not in self._stages:
             self._stages[key] = _stages(self.model, *key)
         return self._stages[key]
@@ -91,7 +93,7 @@ class Workload:
         return {(each.layers, each.tables, each.is_last): each for each in reversed(self.stages(layout))}.values()
 
 
-def _stages(model: Model, pp: int, mp: int) -> list[Stage]:
+def _stages(model: Model, pp: int, mp: int, chunks: int) -> list[Stage]:
     def count(parameters: Iterable[Parameter], role: str, *, matrices: bool) -> int:
         return sum(_local_size(each, mp) for each in parameters if (each.role, each.decays) == (role, matrices))
 
@@ -99,8 +101,8 @@ def _stages(model: Model, pp: int, mp: int) -> list[Stage]:
     matrices, biases = count(block, "linear", matrices=True), count(block, "linear", matrices=False)
     norms = count(block, "norm", matrices=False)
     stages = []
-    for index, layers in enumerate(map(len, layers_of_stages(len(model.blocks), pp))):
-        is_last = index == pp - 1
+    for index, runs in enumerate(layers_of_stages(len(model.blocks), pp, chunks)):
+        layers, is_last = sum(map(len, runs)), index == pp - 1
         ends = {*model.embedding.parameters * (index == 0), *model.head.parameters * is_last}
         tables = [_local_size(each, mp) for each in ends if each.decays]
         words = max((_local_size(each, mp) for each in ends if each.decays and each.split_axis is not None), default=0)

@@ -150,7 +150,7 @@ class Bucket:
 
 def make_buckets(model: Model, segments: Sequence[Segment], strategy: Strategy, rings: Rings) -> list[Bucket]:
     """Each segment's matrices form a bucket. Vectors are too small for that: the whole stage's go together."""
-    tied = set(model.embedding.parameters) & set(model.head.parameters)
+    tied = model.tied
     groups: dict[str, dict[Parameter, None]] = {}
     for segment in segments:
         for parameter in segment.parameters:

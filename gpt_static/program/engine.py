@@ -95,7 +95,8 @@ class Engine:
         return self._plan(evaluation_step(self.worker))
 
     def _plan(self, step: Step) -> Plan:
-        return Plan(lowering.lower(step.graph, self.worker.device), step.order, self.state.memory)
+        order = [(task.name, task.micro_batch) for task in step.order]
+        return Plan(lowering.lower(step.graph, self.worker.device), order, self.state.memory)
 
     def _set(self, variable: Variable, value: float) -> None:
         self.state.memory.write(variable, np.array([value], np.float32))

@@ -11,11 +11,11 @@ from gpt_static.model.criterion import masked_sum, token_losses
 from gpt_static.model.table import Segment
 from gpt_static.parallel import schedule
 from gpt_static.parallel.layers import Layers
-from gpt_static.parallel.schedule import BACKWARD, FORWARD, UPDATE, Task, receive_job, send_job
+from gpt_static.parallel.schedule import BACKWARD, FORWARD, UPDATE, Task, job_name, receive_job, send_job
 from gpt_static.program import scalars, update
 from gpt_static.program.holders import DropoutSite, Holders
 from gpt_static.program.weights import Weights
-from gpt_static.program.worker import Worker
+from gpt_static.program.worker import Chunk, Worker
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def training_step(worker: Worker, optimizer: OptimizerOptions) -> Step:
     with builder.graph.job(UPDATE):
         update.update(builder.graph, worker, optimizer, builder.weights.direct)
     layout = worker.strategy.layout
-    return builder.finish(schedule.training_schedule(layout.pp, layout.micro_batches))
+    return builder.finish(schedule.training_schedule(layout.pp, layout.micro_batches, layout.chunks))
 
 
 def evaluation_step(worker: Worker) -> Step:
@@ -41,7 +41,7 @@ def evaluation_step(worker: Worker) -> Step:
     with builder.graph.job(UPDATE):
         update.report_loss(builder.graph, worker)
     layout = worker.strategy.layout
-    return builder.finish(schedule.evaluation_schedule(layout.pp, layout.micro_batches))
+    return builder.finish(schedule.evaluation_schedule(layout.pp, layout.micro_batches, layout.chunks))
 
 
 class _Builder:
@@ -50,36 +50,37 @@ class _Builder:
         self._worker = worker
         self._training = training
         self.weights = Weights(self.graph, worker)
-        self._tapes: list[tuple[Segment, Tape]] = []
+        self._tapes: dict[int, list[Tape]] = {}
         self._head_gradient: Value = None
         with self.graph.job(FORWARD):
             batch_size = worker.strategy.layout.micro_batch_size
             self._holders = Holders(self.graph, batch_size, worker.seq_len, dropout=training)
 
     def forward(self) -> None:
-        worker = self._worker
-        x = None if worker.is_first else self._receive(FORWARD)
-        with self.graph.job(FORWARD):
-            for segment in worker.body:
-                self._tapes.append((segment, self._run(segment, x)))
-                x = self._tapes[-1][1].output
-            if worker.is_last:
-                self._score(x)
-        if not worker.is_last:
-            self._send(FORWARD, x)
+        for chunk in self._worker.chunks:
+            x = None if chunk.is_first else self._receive(FORWARD, chunk)
+            tapes = self._tapes[chunk.index] = []
+            with self.graph.job(job_name(FORWARD, chunk.index)):
+                for segment in chunk.body:
+                    tapes.append(self._run(segment, x))
+                    x = tapes[-1].output
+                if chunk.is_last:
+                    self._score(x)
+            if not chunk.is_last:
+                self._send(FORWARD, chunk, x)
 
     def backward(self) -> None:
-        worker = self._worker
-        gradient = self._head_gradient if worker.is_last else self._receive(BACKWARD)
-        with self.graph.job(BACKWARD):
-            for segment, tape in reversed(self._tapes):
-                if worker.strategy.recompute:
-                    tape = self._run(segment, tape.input)
-                    gradient = self._differentiate(tape, gradient, tape.weights)
-                else:
-                    gradient = self._differentiate(tape, gradient, self.weights.fetch(segment))
-        if not worker.is_first:
-            self._send(BACKWARD, gradient)
+        for chunk in reversed(self._worker.chunks):
+            gradient = self._head_gradient if chunk.is_last else self._receive(BACKWARD, chunk)
+            with self.graph.job(job_name(BACKWARD, chunk.index)):
+                for segment, tape in zip(reversed(chunk.body), reversed(self._tapes[chunk.index]), strict=True):
+                    if self._worker.strategy.recompute:
+                        tape = self._run(segment, tape.input)
+                        gradient = self._differentiate(tape, gradient, tape.weights)
+                    else:
+                        gradient = self._differentiate(tape, gradient, self.weights.fetch(segment))
+            if not chunk.is_first:
+                self._send(BACKWARD, chunk, gradient)
 
     def finish(self, orders: list[list[Task]]) -> Step:
         self.graph.drop_unused()
@@ -87,7 +88,8 @@ class _Builder:
 
     def _run(self, segment: Segment, x: Value) -> Tape:
         worker, weights = self._worker, self.weights.fetch(segment)
-        layers = Layers(weights, self._holders, worker.rings.model, worker.strategy.precision, worker.device)
+        precision, split = worker.strategy.precision, worker.strategy.sequence_parallel
+        layers = Layers(weights, self._holders, worker.rings.model, precision, worker.device, sequence_parallel=split)
         with self.graph.recording() as made:
             y = segment.forward(layers, x)
         return Tape(made, x, weights, y)
@@ -111,13 +113,13 @@ class _Builder:
         self.weights.flush()
         return result
 
-    def _send(self, direction: str, x: Value) -> None:
+    def _send(self, direction: str, chunk: Chunk, x: Value) -> None:
         rings = self._worker.rings
-        with self.graph.job(send_job(direction)):
+        with self.graph.job(job_name(send_job(direction), chunk.index)):
             collectives.send(x, rings.next if direction == FORWARD else rings.previous)
 
-    def _receive(self, direction: str) -> Value:
+    def _receive(self, direction: str, chunk: Chunk) -> Value:
         worker = self._worker
         link = worker.rings.previous if direction == FORWARD else worker.rings.next
-        with self.graph.job(receive_job(direction)):
+        with self.graph.job(job_name(receive_job(direction), chunk.index)):
             return collectives.receive(worker.stream_shape, worker.strategy.precision.storage, link)

@@ -83,6 +83,8 @@ def _reduce(graph: Graph, worker: Worker, bucket: Bucket) -> Value:
         shard = collectives.reduce_scatter(gradient, bucket.ring)
         gradient = graph.variable(bucket.gradient_shard)
         ops.store(gradient, shard)
+    if worker.strategy.sequence_parallel and not bucket.is_split:  # Each rank has seen only its own tokens.
+        gradient = collectives.all_reduce_in_place(gradient, worker.rings.model)
     if bucket.tied:
         gradient = collectives.all_reduce_in_place(gradient, worker.rings.tied)
     return collectives.all_reduce_in_place(gradient, worker.rings.data)

@@ -12,6 +12,17 @@ from gpt_static.program.buckets import Bucket, make_buckets
 
 
 @dataclass(frozen=True)
+class Chunk:
+    """A run of segments that a micro-batch passes in one job."""
+
+    index: int
+    body: list[Segment]
+    """Without the head."""
+    is_first: bool
+    is_last: bool
+
+
+@dataclass(frozen=True)
 class Worker:
     model: Model
     seq_len: int
@@ -19,25 +30,23 @@ class Worker:
     rings: Rings
     device: Device
 
-    @property
-    def is_first(self) -> bool:
-        return self.rings.stage == 0
-
-    @property
-    def is_last(self) -> bool:
-        return self.rings.stage == self.strategy.layout.pp - 1
-
     @cached_property
-    def body(self) -> list[Segment]:
-        """This stage's segments, without the head."""
-        layers = layers_of_stages(len(self.model.blocks), self.strategy.layout.pp)[self.rings.stage]
-        return [self.model.embedding] * self.is_first + [self.model.blocks[layer] for layer in layers]
+    def chunks(self) -> list[Chunk]:
+        layout, blocks = self.strategy.layout, self.model.blocks
+        chunks = []
+        for index, layers in enumerate(layers_of_stages(len(blocks), layout.pp, layout.chunks)[self.rings.stage]):
+            is_first, is_last = layers.start == 0, layers.stop == len(blocks)
+            body = [self.model.embedding] * is_first + [blocks[layer] for layer in layers]
+            chunks.append(Chunk(index, body, is_first, is_last))
+        return chunks
 
     @cached_property
     def buckets(self) -> list[Bucket]:
-        return make_buckets(self.model, self.body + [self.model.head] * self.is_last, self.strategy, self.rings)
+        segments = [segment for chunk in self.chunks for segment in chunk.body + [self.model.head] * chunk.is_last]
+        return make_buckets(self.model, segments, self.strategy, self.rings)
 
     @property
     def stream_shape(self) -> tuple[int, int]:
         """Of the activations that pass from one segment or stage to the next."""
-        return self.strategy.layout.micro_batch_size * self.seq_len, self.model.config.hidden_size
+        layout = self.strategy.layout
+        return layout.micro_batch_size * self.seq_len // layout.stream_shares, self.model.config.hidden_size

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,16 @@ from gpt_static.config.options import to_arguments
 from gpt_static.config.train import train_config
 from gpt_static.data.batches import make_batch
 from gpt_static.files import write_json
-from gpt_static.selfcheck.reference import ReferenceAdamW, ReferenceGPT
+from gpt_static.selfcheck.reference import ReferenceAdamW
+from gpt_static.selfcheck.reference_gpt import ReferenceGPT
+from gpt_static.selfcheck.reference_llama import ReferenceLlama
 from gpt_static.train.job import Job, open_job
 from gpt_static.train.learning_rate import learning_rate
 from gpt_static.train.metrics import METRICS, read_metrics
 
-_MODEL = ModelConfig(61, 32, 3, 4, 64, 16, initializer_range=0.1, eos_token_id=60)
+_GPT = ModelConfig(61, 32, 4, 4, 64, 16, initializer_range=0.1, eos_token_id=60)
+_MODELS = {"gpt": _GPT, "llama": replace(_GPT, model_type="llama", num_key_value_heads=2, rope_theta=100.0)}
+_REFERENCES: Mapping[str, type[ReferenceGPT | ReferenceLlama]] = {"gpt": ReferenceGPT, "llama": ReferenceLlama}
 _SETTINGS = {"split": "1", "micro_batch_size": 2, "global_batch_size": 16, "max_steps": 5, "max_lr": 3e-3}
 _TIMEOUT_SECONDS = 600
 
@@ -32,12 +36,17 @@ CASES: tuple[Mapping[str, Any], ...] = (
     {"use_recompute": True},
     {"use_amp": True},
     {"use_amp": True, "amp_level": "O2", "amp_dtype": "float16", "scale_loss": 1024},
+    {"model_type": "llama"},
+    {"model_type": "llama", "use_amp": True, "amp_level": "O2"},
     {"dp_degree": 2},
     *({"sharding_degree": 2, "sharding_stage": stage} for stage in (1, 2, 3)),
     {"pp_degree": 2},
+    {"pp_degree": 2, "virtual_pp_degree": 2},
     {"mp_degree": 2},
+    {"mp_degree": 2, "sequence_parallel": True},
     {"mp_degree": 2, "use_amp": True, "amp_level": "O2"},
     {"pp_degree": 2, "mp_degree": 2},
+    {"model_type": "llama", "pp_degree": 2, "virtual_pp_degree": 2, "mp_degree": 2, "sequence_parallel": True},
     {"dp_degree": 2, "sharding_degree": 2},
     {"dp_degree": 2, "pp_degree": 2, "mp_degree": 2, "use_recompute": True},
     {"sharding_degree": 2, "sharding_stage": 3, "pp_degree": 2, "mp_degree": 2, "use_recompute": True},
@@ -62,17 +71,21 @@ def check_layouts(device: str, workers: int) -> Iterator[Outcome]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         _write_inputs(folder)
-        common = {"model_name_or_path": folder, "input_dir": folder, "output_dir": folder, "device": device}
+        common = {"input_dir": folder, "output_dir": folder, "device": device}
         common |= {**_SETTINGS, "grad_clip": 0.5, "weight_decay": 0.1, "check_accuracy": True}
-        expected = _reference_curve(open_job(train_config(common), None))
+        families = {family: common | {"model_name_or_path": folder / family} for family in _MODELS}
+        curves = {family: _reference_curve(open_job(train_config(flags), None)) for family, flags in families.items()}
         for index, case in enumerate(CASES):
-            if math.prod(value for name, value in case.items() if name.endswith("_degree")) <= workers:
-                yield _run(case, {**common, **case, "output_dir": folder / f"run{index}"}, expected)
+            family = case.get("model_type", "gpt")
+            if math.prod(case.get(f"{axis}_degree", 1) for axis in ("dp", "sharding", "pp", "mp")) <= workers:
+                yield _run(case, {**families[family], **case, "output_dir": folder / f"run{index}"}, curves[family])
 
 
 def _write_inputs(folder: Path) -> None:
     """Short documents, so that micro-batches have different numbers of unmasked tokens."""
-    write_json(folder / "config.json", _MODEL.to_json())
+    for family, config in _MODELS.items():
+        (folder / family).mkdir()
+        write_json(folder / family / "config.json", config.to_json())
     random = np.random.default_rng(0)
     documents = [np.append(random.integers(0, 60, random.integers(1, 20)), 60) for _ in range(200)]
     np.save(folder / "check_ids.npy", np.concatenate(documents).astype(np.uint16))
@@ -83,13 +96,13 @@ def _reference_curve(job: Job) -> list[tuple[float, float]]:
     """The loss and gradient norm of each step."""
     options, loop, size = job.config.optimizer, job.config.loop, job.layout.global_batch_size
     weights = {name: each.initial(loop.seed, Box.whole(each.shape)) for name, each in job.model.parameters.items()}
-    model = ReferenceGPT(job.model.config, weights)
+    model = _REFERENCES[job.model.config.model_type](job.model.config, weights)
     adam, curve = ReferenceAdamW(model.weights, options), []
     assert job.splits.train is not None
     for done in range(loop.max_steps):
-        batch = make_batch(job.splits.train.windows(done * size + np.arange(size)), 60, _MODEL.vocab_size)
+        batch = make_batch(job.splits.train.windows(done * size + np.arange(size)), 60, _GPT.vocab_size)
         loss, gradients = model.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
-        curve.append((loss, adam.update(gradients, learning_rate(options, loop.max_steps, done + 1))))
+        curve.append((loss, adam.update(gradients, learning_rate(options, loop.max_steps, done + 1, size))))
     return curve
 
 

@@ -1,5 +1,6 @@
-"""A GPT and AdamW in float64 NumPy, with gradients written out by hand. It shares no maths with the programs."""
+"""A language model and AdamW in float64 NumPy, with gradients written out. They share no maths with the programs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,16 +15,25 @@ Backward: TypeAlias = Callable[[Array], Any]
 Output: TypeAlias = tuple[Array, Backward]
 Layer: TypeAlias = Callable[[Array, str], Output]
 
-WORDS = "gpt.embeddings.word_embeddings.weight"
-POSITIONS = "gpt.embeddings.position_embeddings.weight"
-
 
 def softmax(x: Array) -> Any:
     e = np.exp(x - x.max(-1, keepdims=True))
     return e / e.sum(-1, keepdims=True)
 
 
-class ReferenceGPT:
+def attend(q: Array, k: Array, v: Array, scale: float) -> Output:
+    """Causal attention on [batch, heads, seq, size]. Its backward function gives the gradients of q, k and v."""
+    p = softmax(np.where(np.tri(q.shape[2], dtype=bool), scale * q @ k.swapaxes(-1, -2), -np.inf))
+
+    def back(dy: Array) -> Any:
+        dp = dy @ v.swapaxes(-1, -2)
+        ds = scale * p * (dp - (dp * p).sum(-1, keepdims=True))
+        return ds @ k, ds.swapaxes(-1, -2) @ q, p.swapaxes(-1, -2) @ dy
+
+    return p @ v, back
+
+
+class Reference(ABC):
     """Each layer returns its output and a function that takes the output's gradient to the input's."""
 
     def __init__(self, config: ModelConfig, weights: Mapping[str, Array]) -> None:
@@ -36,42 +46,11 @@ class ReferenceGPT:
 
         def back(dy: Array) -> Any:
             self.grads[f"{name}.weight"] += np.einsum("bsi,bso->io", x, dy)
-            self.grads[f"{name}.bias"] += dy.sum((0, 1))
+            if f"{name}.bias" in self.grads:
+                self.grads[f"{name}.bias"] += dy.sum((0, 1))
             return dy @ weight.T
 
-        return x @ weight + self.weights[f"{name}.bias"], back
-
-    def _norm(self, x: Array, name: str) -> Output:
-        sigma = np.sqrt(x.var(-1, keepdims=True) + self.config.layer_norm_eps)
-        unit = (x - x.mean(-1, keepdims=True)) / sigma
-
-        def back(dy: Array) -> Any:
-            self.grads[f"{name}.weight"] += (dy * unit).sum((0, 1))
-            self.grads[f"{name}.bias"] += dy.sum((0, 1))
-            d = dy * self.weights[f"{name}.weight"]
-            return (d - d.mean(-1, keepdims=True) - unit * (d * unit).mean(-1, keepdims=True)) / sigma
-
-        return unit * self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"], back
-
-    def _gelu(self, x: Array, name: str) -> Output:
-        c = np.sqrt(2 / np.pi)
-        t = np.tanh(c * (x + 0.044715 * x**3))
-        return x * (1 + t) / 2, lambda dy: dy * (1 + t + x * (1 - t**2) * c * (1 + 0.134145 * x**2)) / 2
-
-    def _attention(self, x: Array, name: str) -> Output:
-        batch, seq, _ = x.shape
-        q, k, v = x.reshape(batch, seq, self.config.num_attention_heads, 3, -1).transpose(3, 0, 2, 1, 4)
-        scale = np.sqrt(self.config.scale_qk_coeff / q.shape[-1])
-        p = softmax(np.where(np.tri(seq, dtype=bool), scale * q @ k.swapaxes(-1, -2), -np.inf))
-
-        def back(dy: Array) -> Any:
-            dy = dy.reshape(batch, seq, -1, q.shape[-1]).swapaxes(1, 2)
-            dp = dy @ v.swapaxes(-1, -2)
-            ds = scale * p * (dp - (dp * p).sum(-1, keepdims=True))
-            parts = np.stack([ds @ k, ds.swapaxes(-1, -2) @ q, p.swapaxes(-1, -2) @ dy])
-            return parts.transpose(1, 3, 2, 0, 4).reshape(x.shape)
-
-        return (p @ v).swapaxes(1, 2).reshape(batch, seq, -1), back
+        return x @ weight + self.weights.get(f"{name}.bias", 0), back
 
     def _residual(self, x: Array, prefix: str, layers: Sequence[tuple[Layer, str]]) -> Output:
         h, backs = x, []
@@ -87,33 +66,29 @@ class ReferenceGPT:
 
         return x + h, back
 
+    @property
+    @abstractmethod
+    def _head(self) -> str:
+        """The name of the table that scores the last hidden state."""
+
+    @abstractmethod
     def _forward(self, tokens: Array) -> tuple[Array, list[Backward]]:
-        x, backs = self.weights[WORDS][tokens] + self.weights[POSITIONS][: tokens.shape[1]], []
-        mix = [(self._linear, "self_attn.qkv_proj"), (self._attention, ""), (self._linear, "self_attn.out_proj")]
-        feed = [(self._linear, "linear1"), (self._gelu, ""), (self._linear, "linear2")]
-        for index in range(self.config.num_hidden_layers):
-            for layers in ([(self._norm, "norm1"), *mix], [(self._norm, "norm2"), *feed]):
-                x, back = self._residual(x, f"gpt.decoder.layers.{index}", layers)
-                backs.append(back)
-        x, back = self._norm(x, "gpt.decoder.norm")
-        return x, [*backs, back]
+        """The last hidden state, and the backward function of each layer from the embedding on."""
 
     def logits(self, tokens: Array) -> Any:
-        return self._forward(tokens)[0] @ self.weights[WORDS].T
+        return self._forward(tokens)[0] @ self.weights[self._head].T
 
     def loss_and_gradients(self, tokens: Array, labels: Array, mask: Array) -> tuple[float, dict[str, Array]]:
         self.grads = {name: np.zeros_like(value) for name, value in self.weights.items()}
         x, backs = self._forward(tokens)
-        p = softmax(x @ self.weights[WORDS].T)
+        p = softmax(x @ self.weights[self._head].T)
         target = np.eye(p.shape[-1])[labels]
         weight = mask.astype(np.float64) / mask.sum()
         dlogits = (p - target) * weight[..., None]
-        self.grads[WORDS] += np.einsum("bsv,bsh->vh", dlogits, x)
-        d = dlogits @ self.weights[WORDS]
+        self.grads[self._head] += np.einsum("bsv,bsh->vh", dlogits, x)
+        d = dlogits @ self.weights[self._head]
         for back in reversed(backs):
             d = back(d)
-        np.add.at(self.grads[WORDS], tokens, d)
-        self.grads[POSITIONS][: tokens.shape[1]] += d.sum(0)
         return -(np.log((p * target).sum(-1)) * weight).sum(), self.grads
 
 

@@ -23,7 +23,7 @@ def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
     """Yields the lines of its report."""
     origin = open_model(config.model.model_name_or_path)
     model, seq_len = build_model(model_config(config, origin.config)), sequence_length(config, origin.config)
-    layout = choose_layout(model.config, config.parallel, config.batch, workers)
+    layout = choose_layout(model.config, seq_len, config.parallel, config.batch, workers)
     layout = fit_layout(config, model, seq_len, layout, workers)
     imagined = config.hardware.device == "gpu" and not gpu_count()
     device = Device("gpu") if imagined else open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
@@ -60,4 +60,4 @@ def _build(step: Step, worker: Worker) -> list[Collective]:
                 Collective(call.kind, names[call.ring_id], call.shape, call.dtype)
             )
     lowering.lower(step.graph, worker.device)
-    return [call for task in step.order for call in calls[task.job]]
+    return [call for task in step.order for call in calls[task.name]]

@@ -1,6 +1,8 @@
-"""A run's inputs, opened and checked against each other before Paddle loads or any worker starts."""
+"""A run's inputs, opened and checked against each other. None of it needs Paddle."""
 
+import math
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from gpt_static.checkpoint.manifest import SampleStream
 from gpt_static.checkpoint.origin import Origin, open_model
@@ -35,10 +37,17 @@ class Job:
         return self.stream.max_seq_len
 
 
-def open_job(config: TrainConfig, workers: int | None) -> Job:
+def open_origin(config: TrainConfig, workers: int | None) -> Origin:
+    """The model, unless the flags ask for a layout that is impossible for it."""
     origin = open_model(config.model.model_name_or_path)
+    choose_layout(origin.config, sequence_length(config, origin.config), config.parallel, config.batch, workers)
+    return origin
+
+
+def open_job(config: TrainConfig, workers: int | None, origin: Origin | None = None) -> Job:
+    origin = origin or open_model(config.model.model_name_or_path)
     seq_len = sequence_length(config, origin.config)
-    layout = choose_layout(origin.config, config.parallel, config.batch, workers)
+    layout = choose_layout(origin.config, seq_len, config.parallel, config.batch, workers)
     data = open_mixture(config.files.input_dir, config.files.blend)
     data.check_ids(origin.config.vocab_size)
     sizes = model_config(config, origin.config)
@@ -47,13 +56,18 @@ def open_job(config: TrainConfig, workers: int | None) -> Job:
         check_shapes(origin.weights.shapes, model.shapes, config.model.model_name_or_path)
     weights = parse_split(config.files.split)
     shares = ",".join(f"{weight / sum(weights):.9g}" for weight in weights)
+    splits = data.split(weights, seq_len, config.loop.seed)
+    if epochs := config.loop.num_train_epochs:
+        assert splits.train is not None
+        steps = math.ceil(Fraction(str(epochs)) * splits.train.samples_per_epoch / layout.global_batch_size)
+        config = replace(config, loop=replace(config.loop, max_steps=steps, num_train_epochs=None))
     return Job(
         config,
         origin,
         model,
         fit_layout(config, model, seq_len, layout, workers),
         data,
-        data.split(weights, seq_len, config.loop.seed),
+        splits,
         SampleStream(data.fingerprint, shares, seq_len, config.loop.seed),
         _tokenizer(config, data, origin),
         _profiler(config),

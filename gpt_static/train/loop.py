@@ -23,6 +23,7 @@ from gpt_static.train.patience import patiently
 from gpt_static.train.profiling import Profiler
 from gpt_static.train.records import EvaluationRecord, TrainRecord
 from gpt_static.train.resume import find_resume_point
+from gpt_static.train.run_config import resolved_flags, save_run_config
 from gpt_static.train.saver import Saver
 from gpt_static.train.signals import StopSignals
 from gpt_static.train.summary import describe_run
@@ -63,7 +64,7 @@ class Run:
         self._metrics = patiently(
             peers,
             "reading the run's metrics",
-            lambda: resources.enter_context(closing(Metrics(output_dir, progress.step))) if peers.is_first else None,
+            lambda: resources.enter_context(closing(_open_records(job, progress.step))) if peers.is_first else None,
         )
 
     def train(self) -> None:
@@ -125,6 +126,11 @@ class Run:
     def _record(self, record: TrainRecord | EvaluationRecord) -> None:
         if self._metrics:
             self._metrics.add(record)
+
+
+def _open_records(job: Job, step: int) -> Metrics:
+    save_run_config(job)
+    return Metrics(job.config.files.output_dir, step, job.config.loop.report_to, resolved_flags(job))
 
 
 def _write_programs(engine: Engine, output_dir: Path, rank: int) -> None:

@@ -3,12 +3,12 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gpt_static.files import atomic_file
-from gpt_static.train.dashboards import Dashboard, VisualDL
+from gpt_static.train.dashboards import DASHBOARDS, Dashboard, Start
 from gpt_static.train.records import EvaluationRecord, TrainRecord
 
 METRICS = "metrics.jsonl"
@@ -16,12 +16,13 @@ SUPERSEDED = "metrics.superseded.jsonl"
 
 
 class Metrics:
-    def __init__(self, output_dir: Path, step: int) -> None:
+    def __init__(self, output_dir: Path, step: int, report_to: Sequence[str], flags: Mapping[str, object]) -> None:
         """Go on after `step`."""
         path = output_dir / METRICS
         rewound = path.exists() and _rewind(path, step)
         self._file = path.open("a", encoding="utf-8")
-        self._dashboards: list[Dashboard] = [VisualDL(output_dir, rewound=rewound)]
+        start = Start(output_dir, step, rewound, flags)
+        self._dashboards = [open_one(start) for name, open_one in DASHBOARDS.items() if name in report_to]
         self._evaluated: set[tuple[str, int]] = set()
         empty = [dashboard for dashboard in self._dashboards if dashboard.is_empty]
         for _, record in read_metrics(path):
@@ -55,10 +56,9 @@ class Metrics:
             self._evaluated.add((record["split"], record["step"]))
             values = {f"{record['split']}_loss": record.get("loss")}
             values |= {f"{record['split']}_loss/{name}": loss for name, loss in record.get("datasets", {}).items()}
-        for tag, value in values.items():
-            if isinstance(value, int | float):
-                for dashboard in dashboards:
-                    dashboard.add(tag, record["step"], float(value))
+        numbers = {tag: float(value) for tag, value in values.items() if isinstance(value, int | float)}
+        for dashboard in dashboards:
+            dashboard.add(record["step"], numbers)
 
 
 def _finite(value: Any) -> Any:

@@ -13,6 +13,10 @@ class TrainRecord:
     consumed_samples: int
     consumed_tokens: int
     tokens_per_second: float
+    model_flops_per_second: float
+    """Of all workers together."""
+    peak_memory_bytes: int
+    """Of the worker that has needed the most."""
     loss_scale: float | None = None
     skipped: bool | None = None
     split: Literal["train"] = "train"

@@ -2,16 +2,19 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import filelock
 
 from gpt_static.backend.process import start_paddle
+from gpt_static.checkpoint.origin import Origin
 from gpt_static.config.train import TrainConfig
 from gpt_static.errors import InputError, RunError
-from gpt_static.train.job import Job, open_job
+from gpt_static.train.dashboards import check_installed
+from gpt_static.train.job import Job, open_job, open_origin
 from gpt_static.train.launch import launch
 from gpt_static.train.resume import find_resume_point
 
@@ -27,16 +30,18 @@ def train(config: TrainConfig) -> None:
     if workers is not None and config.loop.max_restarts:
         raise InputError("--max_restarts needs `gpt-static train` to start the workers itself. Drop it, or fleetrun.")
     output_dir = config.files.output_dir
-    # Without a launcher, what can be refused without reading tensors is refused before Paddle loads.
-    job = _prepare(config, None) if workers is None else None
+    prepare = partial(_prepare, config, workers, open_origin(config, workers))
+    # Without a launcher, what can be refused without reading tensors is refused before Paddle loads. Under one, the
+    # workers meet first, so that they can wait for one that is slow to open its data.
+    job = prepare() if workers is None else None
     if job and (job.layout.workers > 1 or config.loop.max_restarts):
         with _sole_use(output_dir):
             pass  # The first worker will hold it.
-        launch(config, job.layout.workers)
+        launch(job.config, job.layout.workers)
         return
     try:
         with ExitStack() as resources:
-            _work(config, job, resources)
+            _work(config, lambda: job or prepare(), resources)
     except OSError as error:
         if error.errno not in _WRITE_FAILURES:
             raise
@@ -46,14 +51,15 @@ def train(config: TrainConfig) -> None:
         ) from error
 
 
-def _prepare(config: TrainConfig, workers: int | None) -> Job:
-    job = open_job(config, workers)
+def _prepare(config: TrainConfig, workers: int | None, origin: Origin) -> Job:
+    check_installed(config.loop.report_to)
+    job = open_job(config, workers, origin)
     find_resume_point(job)
     _make_folder(config.files.output_dir)
     return job
 
 
-def _work(config: TrainConfig, opened: Job | None, resources: ExitStack) -> None:
+def _work(config: TrainConfig, prepare: Callable[[], Job], resources: ExitStack) -> None:
     start_paddle(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
     # These import Paddle, which must come after its settings.
     from gpt_static.backend.device import open_device
@@ -66,12 +72,12 @@ def _work(config: TrainConfig, opened: Job | None, resources: ExitStack) -> None
     resources.enter_context(peers.naming_failures())
 
     def claim() -> Job:
-        job = opened or _prepare(config, peers.size)
+        job = prepare()
         if peers.is_first:
             resources.enter_context(_sole_use(config.files.output_dir))
         return job
 
-    Run(patiently(peers, "opening the data and the model", claim), peers, resources).train()
+    Run(patiently(peers, "opening the data", claim), peers, resources).train()
 
 
 def _make_folder(output_dir: Path) -> None:

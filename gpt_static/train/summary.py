@@ -25,6 +25,8 @@ def describe_run(job: Job, strategy: Strategy, device: Device) -> Iterator[str]:
     yield from job.splits.notes
     epochs = steps * batch / train.samples_per_epoch
     yield f"Schedule: {steps:,} steps of {batch} samples, {steps * batch * job.seq_len:,} tokens, {epochs:,.2f} epochs"
+    if reference := job.config.optimizer.lr_reference_batch_size:
+        yield f"  The learning rates are scaled by {batch} / {reference}"
     yield f"Strategy: {strategy}"
     if device.kind == "cpu":
         kernels = native.instruction_set() if device.our_kernels else "Paddle's own"
@@ -65,10 +67,17 @@ def idle_flags(config: TrainConfig, strategy: Strategy) -> Iterator[str]:
     if parallel.sharding_degree == 1:
         yield from ["--use_sharding (with --sharding_degree 1)"] * bool(parallel.use_sharding)
         yield from ["--sharding_stage (with --sharding_degree 1)"] * (parallel.sharding_stage != 1)
+    if parallel.sequence_parallel and parallel.mp_degree == 1:
+        yield "--sequence_parallel (with --mp_degree 1)"
     if optimizer.lr_decay_style == "none":
         yield from (f"{flag} (with a constant rate)" for flag in changed(optimizer, OptimizerOptions(), *_RATE_FLAGS))
+    elif optimizer.lr_decay_style == "constant":
+        unused = ["min_lr"] + ["warmup_rate", "decay_steps"] * (optimizer.warmup_steps is not None)
+        yield from (f"{flag} (with a constant rate)" for flag in changed(optimizer, OptimizerOptions(), *unused))
     elif optimizer.warmup_steps is not None:
         yield from (f"{flag} (--warmup_steps wins)" for flag in changed(optimizer, OptimizerOptions(), "warmup_rate"))
+    if optimizer.lr_decay_style != "wsd":
+        yield from (f"{flag} (without wsd)" for flag in changed(optimizer, OptimizerOptions(), "wsd_decay_rate"))
     if config.loop.check_accuracy:
         given = [
             name for name in ("hidden_dropout_prob", "attention_probs_dropout_prob") if getattr(config.model, name)

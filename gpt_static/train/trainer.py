@@ -33,6 +33,7 @@ class Trainer:
         self._peers = peers
         self._scaler = LossScaler.of(engine.worker.strategy)
         self._skips = 0
+        self._token_flops = job.model.token_flops(job.seq_len)
 
     def advance(self) -> tuple[TrainRecord, Pace]:
         job, before, samples = self._job, self.progress, self._job.splits.train
@@ -45,7 +46,9 @@ class Trainer:
         started = time.perf_counter()
         batch = self._batch(samples, before.consumed_samples)
         read = time.perf_counter()
-        rate = learning_rate(job.config.optimizer, job.config.loop.max_steps, before.step + 1)
+        rate = learning_rate(
+            job.config.optimizer, job.config.loop.max_steps, before.step + 1, job.layout.global_batch_size
+        )
         scale = self._scaler.scale(before) if self._scaler else None
         with self._peers.watching(f"step {before.step + 1}"):
             report = self._engine.train(batch, StepSettings(before.step + 1, before.updates + 1, rate, scale or 1.0))
@@ -62,7 +65,9 @@ class Trainer:
             consumed_samples=before.consumed_samples + size,
             consumed_tokens=before.consumed_tokens + tokens,
         )
-        counts = after.consumed_samples, after.consumed_tokens, tokens / seconds
+        peak = max(self._peers.share(self._peers.device.peak_memory() >> 20)) << 20
+        speed = tokens / seconds
+        counts = after.consumed_samples, after.consumed_tokens, speed, speed * self._token_flops, peak
         record = TrainRecord(after.step, report.loss, rate, report.grad_norm, *counts, scale, report.skipped or None)
         epoch, position = divmod(before.consumed_samples, samples.samples_per_epoch)
         return record, Pace(epoch, position // size, tokens, read - started, seconds)

@@ -13,7 +13,7 @@ from gpt_static.checkpoint.origin import open_model, open_pretrained
 from gpt_static.checkpoint.renaming import Exported, Imported, Names, Rule
 from gpt_static.checkpoint.safetensors_file import read_safetensors, write_safetensors
 from gpt_static.errors import InputError
-from gpt_static.selfcheck.reference import ReferenceGPT
+from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from tests.support.runs import DATA, tensors_of, write_model
 
 SAMPLES = DATA / "paddlenlp"

@@ -12,7 +12,7 @@ from gpt_static.convert.conversion import convert
 from gpt_static.data.tokenizer import load_tokenizer
 from gpt_static.data.tokenizer_export import export_tokenizer
 from gpt_static.errors import InputError
-from gpt_static.selfcheck.reference import ReferenceGPT
+from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from tests.support.runs import DATA, run_command, tensors_of
 
 SAMPLES = DATA / "paddlenlp"

@@ -6,7 +6,7 @@ import pytest
 from gpt_static.checkpoint.origin import open_model
 from gpt_static.config.convert import ConvertConfig
 from gpt_static.convert.conversion import convert
-from gpt_static.selfcheck.reference import ReferenceGPT
+from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from tests.support.peers import run_peer
 from tests.support.runs import DATA, Workspace, tensors_of
 

@@ -9,23 +9,24 @@ from gpt_static.errors import InputError
 from gpt_static.inference.model import load
 from tests.support.peers import run_peer
 
-GPT2, PROMPT, WINDOW, STRIDE = "openai-community/gpt2", "Once upon a time", 192, 128
+PROMPT, WINDOW, STRIDE = "Once upon a time", 192, 128
 
 
 @pytest.mark.slow
-def test_gpt2(tmp_path, capsys):
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_published_model(tmp_path, capsys, name):
     try:
-        model = load(GPT2, device="cpu")
+        model = load(name, device="cpu")
     except InputError as error:
         if "hub" not in str(error):
             raise
-        pytest.skip(f"needs GPT-2's weights: {error}")
+        pytest.skip(f"needs the weights of {name}: {error}")
     text = tmp_path / "text.txt"
     text.write_text(topics["exceptions"][:1800], encoding="utf-8")
-    run_peer("transformers", "run_transformers.py", GPT2, text, tmp_path / "peer.npz", PROMPT, WINDOW, STRIDE)
+    run_peer("transformers", "run_transformers.py", name, text, tmp_path / "peer.npz", PROMPT, WINDOW, STRIDE)
     peer = np.load(tmp_path / "peer.npz")
 
-    evaluate.run({"name_or_path": GPT2, "text": text, "max_seq_len": WINDOW, "stride": STRIDE, "json": True})
+    evaluate.run({"name_or_path": name, "text": text, "max_seq_len": WINDOW, "stride": STRIDE, "json": True})
     score = json.loads(capsys.readouterr().out)
     difference = np.abs(model.logits(peer["input_ids"]) - peer["logits"]).max()
     print(f"Logits differ by {difference:.1e}. Perplexity: {score['perplexity']} and {np.exp(peer['losses'].mean())}.")

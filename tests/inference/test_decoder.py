@@ -13,7 +13,8 @@ from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.inference.cache import MASK, Cache, CachedAttention, causal_mask
 from gpt_static.inference.decoder import Decoder
 from gpt_static.model.families import build_model
-from gpt_static.selfcheck.reference import ReferenceGPT, softmax
+from gpt_static.selfcheck.reference import softmax
+from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 
 
 class NoFlashAttention(Device):

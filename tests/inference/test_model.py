@@ -9,7 +9,7 @@ from gpt_static.errors import InputError
 from gpt_static.inference.generation import continue_ids
 from gpt_static.inference.model import load
 from gpt_static.inference.pretrained import Pretrained
-from gpt_static.selfcheck.reference import ReferenceGPT
+from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from tests.support.runs import DATA, ROOT, run_command
 
 

@@ -15,7 +15,7 @@ def test_presets_are_paddlenlps_newest():
     expected = {}
     for table in json.loads((DATA / "presets.json").read_text()).values():
         expected |= table
-    assert PRESETS.keys() == expected.keys()
+    assert {name for name, sizes in PRESETS.items() if sizes.model_type != "llama"} == expected.keys()
     for name, values in expected.items():
         assert PRESETS[name].to_json().items() >= ModelConfig.from_json(values).to_json().items() - {
             ("model_type", "gpt")

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from gpt_static import RunError
 from gpt_static.parallel.pairing import Collective, play
-from gpt_static.parallel.schedule import Task, evaluation_schedule, layers_of_stages, training_schedule
+from gpt_static.parallel.schedule import Task, evaluation_schedule, layers_of_stages, most_waiting, training_schedule
+from tools.benchmarks.bubble import simulated_bubble
 
 STAGES, MICRO_BATCHES = st.integers(1, 9), st.integers(1, 20)
 
@@ -23,7 +24,7 @@ def play_transfers(orders):
                 for kind, way, index in transfers
             ]
         )
-        links = {"previous": stage - 1, "next": stage}
+        links = {"previous": (stage - 1) % len(orders), "next": stage}
         rings.append({name: SimpleNamespace(id=low, ranks=(low, low + 1)) for name, low in links.items()})
     return play(scripts, rings)
 
@@ -63,8 +64,27 @@ def test_waiting_in_a_circle_is_caught():
         play([[a, b], [b, a]], [rings, rings])
 
 
-@given(STAGES, st.integers(0, 30))
-def test_layers_are_dealt_out_evenly(stages, extra):
-    shares = layers_of_stages(stages + extra, stages)
-    assert [layer for share in shares for layer in share] == list(range(stages + extra))
+@given(st.integers(2, 6), st.integers(1, 4), st.integers(2, 4))
+def test_interleaved_schedules_pair_up_and_hold_what_the_plan_expects(stages, groups, chunks):
+    count = stages * groups
+    orders = training_schedule(stages, count, chunks)
+    assert play_transfers(orders) == 2 * count * (stages * chunks - 1)
+    assert play_transfers(evaluation_schedule(stages, count, chunks)) == count * (stages * chunks - 1)
+    for stage, order in enumerate(orders):
+        held = accumulate({"forward": 1, "backward": -1}.get(task.job, 0) for task in order)
+        assert max(held) == most_waiting(stage, stages, count, chunks)
+
+
+@given(st.integers(2, 6), st.integers(1, 4), st.integers(1, 4))
+def test_the_bubble_is_what_theory_says(stages, groups, chunks):
+    count = stages * groups
+    bubble = simulated_bubble(training_schedule(stages, count, chunks))
+    assert bubble == pytest.approx((stages - 1) / (chunks * count + stages - 1))
+
+
+@given(STAGES, st.integers(1, 3), st.integers(0, 30))
+def test_layers_are_dealt_out_evenly(stages, chunks, extra):
+    by_stage = layers_of_stages(stages * chunks + extra, stages, chunks)
+    shares = [own[chunk] for chunk in range(chunks) for own in by_stage]
+    assert [layer for share in shares for layer in share] == list(range(stages * chunks + extra))
     assert max(map(len, shares)) - 1 <= len(shares[-1]) == min(map(len, shares))

@@ -10,7 +10,7 @@ import transformers
 name, text, output = sys.argv[1], Path(sys.argv[2]).read_text(encoding="utf-8"), sys.argv[3]
 prompt, window, stride = sys.argv[4], int(sys.argv[5]), int(sys.argv[6])
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-model = transformers.AutoModelForCausalLM.from_pretrained(name).eval().requires_grad_(False)
+model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
 ids = torch.tensor(tokenizer(text).input_ids)
 
 losses = {}  # By position. The first window that reaches a token gives it the most context.

@@ -1,4 +1,4 @@
-"""Make a small GPT-2 in argv[1], train it on the batches in argv[2], and print losses and gradient norms."""
+"""Make a small argv[3] in argv[1], train it on the batches in argv[2], and print losses and gradient norms."""
 
 import json
 import sys
@@ -9,9 +9,14 @@ import transformers
 
 folder, batches = sys.argv[1], np.load(sys.argv[2])
 torch.manual_seed(0)
-sizes = {"vocab_size": 61, "n_embd": 48, "n_layer": 3, "n_head": 6, "n_positions": 16, "initializer_range": 0.1}
-dropouts = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **dropouts, eos_token_id=60, bos_token_id=60))
+sizes = {"vocab_size": 61, "hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6}
+sizes |= {"max_position_embeddings": 16, "initializer_range": 0.1, "eos_token_id": 60, "bos_token_id": 60}
+if sys.argv[3] == "llama":
+    rotary = {"rope_type": "default", "rope_theta": 50.0}
+    config = transformers.LlamaConfig(**sizes, num_key_value_heads=2, intermediate_size=80, rope_parameters=rotary)
+else:
+    config = transformers.GPT2Config(**sizes, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+model = transformers.AutoModelForCausalLM.from_config(config)
 model.save_pretrained(folder)
 
 groups = [

@@ -29,7 +29,7 @@ def test_layouts_fit_and_the_command_selects_the_first(capsys):
     flags = vars(make_parser().parse_args(shlex.split(answer["command"])[1:]))
     assert flags.pop("command") == "train"
     config = train_config(flags)
-    layout = choose_layout(PRESETS["gpt3-13B-en"], config.parallel, config.batch, None)
+    layout = choose_layout(PRESETS["gpt3-13B-en"], 1024, config.parallel, config.batch, None)
     assert (layout.workers, layout.global_batch_size, config.hardware.amp_level) == (8, 64, "O2")
     assert (layout.pp, layout.mp) == (layouts[0]["pp_degree"], layouts[0]["mp_degree"])
 

@@ -60,7 +60,7 @@ def test_choices_are_valid_and_their_bounds_are_below_their_estimates(devices, b
     workload = Workload(MODEL, 64, gpu, hardware)
     for choice in choices(workload, devices, BatchOptions("auto", batch)):
         config = train_config({"model_name_or_path": "m", "dry_run": True, **choice.flags()})
-        assert choose_layout(MODEL.config, config.parallel, config.batch, devices) == choice.layout
+        assert choose_layout(MODEL.config, 64, config.parallel, config.batch, devices) == choice.layout
         peak = peak_memory(workload, choice)
         assert peak.total == max(stage_memory(workload, choice, each).total for each in workload.stages(choice.layout))
         assert least_memory(workload, choice, 1) < peak.total - peak.runtime

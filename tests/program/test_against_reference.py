@@ -15,7 +15,7 @@ from gpt_static.config.layout import Layout
 from gpt_static.config.model import ModelConfig
 from gpt_static.config.train import DeviceOptions, OptimizerOptions, ParallelOptions
 from gpt_static.data.batches import make_batch
-from gpt_static.model.gpt import gpt
+from gpt_static.model.families import build_model
 from gpt_static.parallel.layers import Layers
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
@@ -23,9 +23,12 @@ from gpt_static.program.engine import Engine, StepSettings
 from gpt_static.program.holders import Holders
 from gpt_static.program.weights import Weights
 from gpt_static.program.worker import Worker
-from gpt_static.selfcheck.reference import ReferenceAdamW, ReferenceGPT
+from gpt_static.selfcheck.reference import ReferenceAdamW
+from gpt_static.selfcheck.reference_gpt import ReferenceGPT
+from gpt_static.selfcheck.reference_llama import ReferenceLlama
 
 CONFIG = ModelConfig(67, 36, 2, 3, 100, 20, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+LLAMA = replace(CONFIG, model_type="llama", num_attention_heads=6, num_key_value_heads=2, rope_theta=50.0)
 SEQ, EOS, TOLERANCE = 17, 5, 1e-5
 
 
@@ -51,14 +54,20 @@ class NoFlashAttention(Device):
         return False
 
 
+class BasicOps(NoFlashAttention):
+    """Builds what Paddle's own CPU kernels can run."""
+
+    has_llama_kernels = False
+
+
 def start(optimizer, config=CONFIG, micro_batches=2, device=None, recompute=False):
-    model, device = gpt(config), device or Device("cpu")
+    model, device = build_model(config), device or Device("cpu")
     layout = Layout(micro_batch_size=6 // micro_batches, micro_batches=micro_batches)
     strategy = make_strategy(layout, ParallelOptions(use_recompute=recompute), DeviceOptions(), device)
     engine = Engine(Worker(model, SEQ, strategy, Topology(layout).rings(0), device), optimizer, seed=1)
     weights = Arrays(model)
     engine.load(weights)
-    return engine, ReferenceGPT(config, weights.values)
+    return engine, (ReferenceLlama if config.model_type == "llama" else ReferenceGPT)(config, weights.values)
 
 
 def batch_of(step):
@@ -95,19 +104,25 @@ def test_logits(coefficient):
 
 
 @pytest.mark.parametrize(
-    "variant",
-    [{"micro_batches": 1}, {"micro_batches": 3}, {"recompute": True}, {"device": NoFlashAttention("cpu")}],
-    ids=["whole", "accumulated", "recomputed", "plain attention"],
+    ("config", "tensors"),
+    [(CONFIG, 28), (LLAMA, 20), (replace(LLAMA, tie_word_embeddings=False, layer_sharing=True), 21)],
+    ids=["gpt", "llama", "untied and shared"],
 )
-def test_every_gradient(variant):
-    engine, reference = start(OptimizerOptions(adam_beta1=0.0), **variant)  # The first moment is then the gradient.
+@pytest.mark.parametrize(
+    "variant",
+    [{"micro_batches": 1}, {"micro_batches": 6}, {"recompute": True}, {"device": BasicOps("cpu")}],
+    ids=["whole", "accumulated", "recomputed", "basic ops"],
+)
+def test_every_gradient(config, tensors, variant):
+    # The first moment is then the gradient.
+    engine, reference = start(OptimizerOptions(adam_beta1=0.0), config, **variant)
     batch = batch_of(0)
     report = engine.train(batch, StepSettings(1, 1, 1e-3))
     loss, gradients = reference.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
     assert report.loss == pytest.approx(loss, rel=TOLERANCE)
     assert report.tokens == batch.loss_mask.sum()
     state = state_of(engine)
-    assert len(gradients) == 4 + 12 * CONFIG.num_hidden_layers
+    assert len(gradients) == tensors
     for name, gradient in gradients.items():
         assert_close(state[f"{name}.moment1"], gradient, name)
 
@@ -145,8 +160,9 @@ def test_dropout_changes_with_the_step_and_stays_out_of_evaluation(site):
 
 
 @pytest.mark.parametrize("device", [Device("cpu"), NoFlashAttention("cpu")], ids=["flash", "plain"])
-def test_recompute_changes_no_gradient_under_dropout(device):
-    config = replace(CONFIG, hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2)
+@pytest.mark.parametrize("config", [CONFIG, replace(LLAMA, layer_sharing=True)], ids=["gpt", "llama"])
+def test_recompute_changes_no_gradient_under_dropout(device, config):
+    config = replace(config, hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2)
     states = []
     for recompute in (False, True):
         engine, _ = start(OptimizerOptions(), config, device=device, recompute=recompute)

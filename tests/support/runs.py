@@ -28,6 +28,7 @@ SIZES = {
     "initializer_range": 0.1,
     "eos_token_id": 60,
 }
+LLAMA = {"model_type": "llama", "num_key_value_heads": 2, "intermediate_size": 51, "rope_theta": 100.0}
 
 
 def write_model(folder, **changes):
@@ -83,7 +84,7 @@ class Workspace:
         self.data = write_corpus(folder / "data")
 
     def flags(self, name="run", **changes):
-        return {
+        flags = {
             "model_name_or_path": self.model,
             "input_dir": self.data,
             "output_dir": self.folder / name,
@@ -100,6 +101,7 @@ class Workspace:
             "eval_freq": 2,
             "eval_iters": 1,
         } | changes
+        return {name: value for name, value in flags.items() if value is not None}
 
     def train(self, name="run", **changes):
         """In this process."""

@@ -5,6 +5,7 @@ import pytest
 import gpt_static
 from gpt_static.parallel import schedule
 from gpt_static.program import state
+from tests.support.runs import LLAMA, Workspace
 
 LAYOUT = {"dp_degree": 2, "sharding_degree": 2, "pp_degree": 3, "mp_degree": 2, "micro_batch_size": 1}
 
@@ -21,15 +22,24 @@ def dry_run(workspace, **changes):
         {"sharding_stage": 3, "use_recompute": True},
         {"use_amp": True, "amp_level": "O2"},
         {"use_amp": True, "amp_dtype": "float16", "sharding_stage": 3},
+        {"sequence_parallel": True, "use_amp": True, "sharding_stage": 2},
     ],
 )
 def test_it_passes_without_weights_or_sockets(workspace, capsys, monkeypatch, changes):
     monkeypatch.delattr(state.State, "__init__")
-    monkeypatch.delattr("gpt_static.backend.peers._open")
+    monkeypatch.delattr("gpt_static.backend.peers.Peers._open")
     dry_run(workspace, **changes)
     output = capsys.readouterr().out
     assert "Built 6 distinct program(s) for 24 worker(s)" in output
     assert re.search(r"Dry run passed: [1-9][\d,]+ collectives", output)
+
+
+@pytest.mark.parametrize("use_amp", [False, True])
+def test_llama_with_interleaving_and_sequence_parallelism(tmp_path, capsys, use_amp):
+    workspace = Workspace(tmp_path, **LLAMA | {"hidden_size": 48})
+    dry_run(workspace, pp_degree=2, virtual_pp_degree=2, sequence_parallel=True, use_amp=use_amp)
+    output = capsys.readouterr().out
+    assert "2 interleaved chunks a stage, sequence parallel" in output and "Dry run passed" in output
 
 
 def test_it_catches_a_swapped_send(workspace, monkeypatch):
@@ -51,6 +61,10 @@ def test_it_catches_a_swapped_send(workspace, monkeypatch):
         ({"mp_degree": 4}, None, "does not divide the model's 6 attention heads. Use 3 or 6"),
         ({"pp_degree": 6}, None, "more than the model's 5 layers. Use 5 or fewer"),
         ({"global_batch_size": 18}, None, "4 data-parallel replica.*Use --global_batch_size 16 or 20"),
+        ({"virtual_pp_degree": 2}, None, "times --pp_degree 3 is more than the model's 5 layers. Use 1 or fewer"),
+        ({"virtual_pp_degree": 2, "pp_degree": 1}, None, "Raise --pp_degree"),
+        ({"virtual_pp_degree": 2, "pp_degree": 2, "global_batch_size": 12}, None, "Use --global_batch_size 8 or 16"),
+        ({"sequence_parallel": True, "max_seq_len": 15}, None, "multiple of --mp_degree 2. Use 14"),
         ({}, 12, "need 24 workers, but there are 12. Start 24 workers, or use --dp_degree 1"),
         ({"dp_degree": None}, 16, "Start 12 or 24 workers"),
         ({"use_sharding": False}, None, "--use_sharding is false"),

@@ -1,53 +1,25 @@
 """Any layout gives the loss curve of one process. Each runs as real processes under fleetrun."""
 
-import math
 import re
 
 import numpy as np
 import pytest
 
 from gpt_static.backend.process import usable_cores
+from tests.support.layouts import NO_DROPOUT, assert_same_run, launch
 from tests.support.runs import ROOT, Result, Workspace, run_command
 
 pytestmark = pytest.mark.slow
 
 WATCHED = ROOT / "tests" / "support" / "watched_worker.py"
-# The key bias has no true gradient, and Adam would turn its rounding noise into full steps at a tiny epsilon.
-NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "adam_epsilon": 1e-5, "max_steps": 6}
-DEGREES = {"dp": "dp_degree", "sh": "sharding_degree", "pp": "pp_degree", "mp": "mp_degree"}
-OTHERS = {"stage": "sharding_stage", "micro": "micro_batch_size", "recompute": "use_recompute"}
 
 LAYOUTS = [
     *("dp2", "sh2 stage1", "sh2 stage2", "sh2 stage3", "pp2", "mp2"),
     *("dp3", "sh3 stage3", "pp3 micro6", "mp3"),  # Three stages have two micro-batches and 2 + 2 + 1 layers.
     *("dp2 sh2 stage2 micro1", "dp2 pp2", "dp2 mp2", "sh2 pp2 stage3", "sh2 mp2 stage1", "pp2 mp2"),
     *("dp2 pp2 mp2 recompute1", "sh2 pp2 mp2 stage3 recompute1"),
+    *("pp2 virtual2", "mp2 sequence1", "sh2 pp2 virtual2 mp2 sequence1 stage2 micro1"),
 ]
-
-
-def flags_of(layout):
-    names = DEGREES | OTHERS
-    return {names[word[:-1]]: int(word[-1]) for word in layout.split()}
-
-
-def launch(workspace, name, layout, **changes):
-    flags = flags_of(layout)
-    workers = math.prod(flags.get(degree, 1) for degree in DEGREES.values())
-    return workspace.fleetrun(name, workers, **flags | changes)
-
-
-def assert_same_run(run, expected, last=6):
-    for split in ("train", "valid"):
-        assert run.column("loss", split) == pytest.approx(expected.column("loss", split), rel=1e-5)
-        assert run.column("tokens", split) == expected.column("tokens", split)
-    assert run.column("loss", "test")[-1] == pytest.approx(expected.column("loss", "test")[-1], rel=1e-5)
-    assert run.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
-    assert run.column("consumed_samples") == expected.column("consumed_samples")
-    found, wanted = run.tensors(last), expected.tensors(last)
-    assert found.keys() == wanted.keys()
-    for name, values in wanted.items():
-        assert found[name].shape == values.shape
-        assert np.linalg.norm(found[name] - values) <= 1e-4 * np.linalg.norm(values), name
 
 
 def copies_of(folder, step):
@@ -164,4 +136,4 @@ def test_amp_composes_with_the_layouts(shared, single, layout, level, dtype):
 def test_selfcheck_passes_here():
     done = run_command("selfcheck", "--workers", 1)
     assert done.returncode == 0, done.stdout
-    assert "All 4 checks passed" in done.stdout
+    assert "All 6 checks passed" in done.stdout

@@ -74,7 +74,7 @@ def test_a_slow_worker_ends_nothing(workspace):
     workers = [start(workspace, each, entry, max_steps=1, eval_iters=0) for each in worker_environments(2)]
     errors = [process.communicate(timeout=120)[1] for process in workers]
     assert [process.returncode for process in workers] == [0, 0], errors
-    for activity in ("opening the data and the model", "loading weights", "reading samples"):
+    for activity in ("opening the data", "loading weights", "reading samples"):
         assert f"Rank 1 is alive, but still {activity}" in errors[0]
     assert (workspace.folder / "run" / "model_1").is_dir()
 

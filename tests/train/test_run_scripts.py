@@ -29,4 +29,4 @@ def test_recipe(tmp_path, name, workers):
     config = train_config(flags)
     assert (config.files.input_dir, config.loop.max_steps) == ("my data", 7)
     model = open_model(config.model.model_name_or_path).config
-    assert choose_layout(model, config.parallel, config.batch, workers).workers == workers
+    assert choose_layout(model, 1024, config.parallel, config.batch, workers).workers == workers

@@ -14,6 +14,7 @@ WEIGHT_HEAVY = Shape(12, 768, 12, 16, 1, 1024)
 CASES: Mapping[str, tuple[Shape, list[dict[str, int]]]] = {
     "recompute": (ACTIVATION_HEAVY, [{}, {"use_recompute": 1}]),
     "sharding": (WEIGHT_HEAVY, [{}, *({"sharding_degree": 4, "sharding_stage": stage} for stage in (1, 2, 3))]),
+    "sequence": (ACTIVATION_HEAVY, [{"mp_degree": 2}, {"mp_degree": 2, "sequence_parallel": 1}]),
     "pipeline": (ACTIVATION_HEAVY, [{"pp_degree": 2, "global_batch_size": 8 * count} for count in (4, 16)]),
 }
 

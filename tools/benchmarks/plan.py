@@ -36,7 +36,7 @@ def compare(shape: Shape, flags: Mapping[str, object]) -> tuple[Memory, int]:
         write_inputs(shape, folder)
         config = train_config({"model_name_or_path": folder, "micro_batch_size": shape.batch, "dry_run": True, **flags})
         sizes, parallel = read_model_config(folder), config.parallel
-        layout = choose_layout(sizes, parallel, config.batch, None)
+        layout = choose_layout(sizes, shape.seq_len, parallel, config.batch, None)
         choice = Choice(layout, parallel.sharding_stage * (layout.sharding > 1), parallel.use_recompute)
         planned = peak_memory(Workload(build_model(sizes), shape.seq_len, False, config.hardware), choice)
         command = our_command(shape, folder, folder / "run", split="9,1,0", eval_freq=1, eval_iters=1, **flags)

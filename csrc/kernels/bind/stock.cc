@@ -5,6 +5,7 @@
 #include "stock_arithmetic.h"
 #include "stock_attention.h"
 #include "stock_layers.h"
+#include "stock_llama.h"
 #include "stock_split_embedding.h"
 
 namespace gpt_static::stock {
@@ -33,6 +34,12 @@ void install_all() {
   Replacement<layer_norm_grad>::install("layer_norm_grad");
   Replacement<gelu>::install("gelu");
   Replacement<gelu_grad>::install("gelu_grad");
+  Replacement<rms_norm>::install("rms_norm");
+  Replacement<rms_norm_grad>::install("rms_norm_grad");
+  Replacement<swiglu>::install("swiglu");
+  Replacement<swiglu_grad>::install("swiglu_grad");
+  Replacement<rotary>::install("fused_rotary_position_embedding");
+  Replacement<rotary_grad>::install("fused_rotary_position_embedding_grad");
   Replacement<dropout>::install("dropout");
   Replacement<dropout_grad>::install("dropout_grad");
   Replacement<embedding>::install("embedding");

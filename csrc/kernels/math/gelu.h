@@ -1,24 +1,14 @@
 // The tanh form of GELU, written as x sigmoid(z) with z = 2 sqrt(2 / pi) (x + 0.044715 x^3).
 #pragma once
 
-#include "access.h"
+#include "sigmoid.h"
 
 namespace gpt_static {
 namespace {
 
 constexpr float kGeluLinear = 1.5957691216f, kGeluCubic = kGeluLinear * 0.044715f;
 
-struct Sigmoid {
-  Vec value, slope;
-};
-
-// Built on e^-|z|, which neither overflows nor cancels in either tail.
-ALWAYS_INLINE Sigmoid gelu_gate(Vec x) {
-  const Vec z = x * (kGeluLinear + kGeluCubic * x * x);
-  const Vec decayed = exponential((Vec)((Bits)z | 0x80000000u));
-  const Vec upper = 1.0f / (1.0f + decayed), lower = decayed * upper;
-  return {z < 0 ? lower : upper, lower * upper};
-}
+ALWAYS_INLINE Sigmoid gelu_gate(Vec x) { return sigmoid(x * (kGeluLinear + kGeluCubic * x * x)); }
 
 inline void gelu(int64_t count, Input x, Output y) {
   parallel_vectors(count, [=](int64_t i, int lanes) {

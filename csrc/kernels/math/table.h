@@ -15,6 +15,9 @@
 #include "gemm.h"
 #include "layer_norm.h"
 #include "reduce.h"
+#include "rms_norm.h"
+#include "rotary.h"
+#include "swiglu.h"
 
 namespace gpt_static {
 namespace {
@@ -34,6 +37,11 @@ constexpr Kernels make_table() {
   table.sum_squares = sum_squares;
   table.layer_norm = layer_norm;
   table.layer_norm_grad = layer_norm_grad;
+  table.rms_norm = rms_norm;
+  table.rms_norm_grad = rms_norm_grad;
+  table.rotary = rotary;
+  table.swiglu = swiglu;
+  table.swiglu_grad = swiglu_grad;
   table.attention = attention;
   table.attention_grad = attention_grad;
   table.gather_rows = gather_rows;

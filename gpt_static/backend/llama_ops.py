@@ -1,0 +1,51 @@
+"""RMS norm, rotary positions and SwiGLU. The first two also from basic ops, for Paddle's own CPU kernels."""
+
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+
+from gpt_static.backend import ops
+from gpt_static.backend.graph import Value, dtype_of
+
+
+class Angles(NamedTuple):
+    """Each is [1, seq, 1, head_size]."""
+
+    sin: Value
+    cos: Value
+
+
+def rms_norm(x: Value, weight: Value, epsilon: float) -> Value:
+    # The GPU kernel takes a weight of the input's type.
+    normed = _C_ops.rms_norm(x, ops.cast(weight, dtype_of(x)), [x.shape[-1]], epsilon)
+    return normed[0] if isinstance(normed, list | tuple) else normed
+
+
+def plain_rms_norm(x: Value, weight: Value, epsilon: float) -> Value:
+    mean_square = _C_ops.scale(_C_ops.sum(ops.multiply(x, x), [1], None, True), 1 / x.shape[1], epsilon, True)
+    return ops.multiply(ops.multiply(x, _C_ops.rsqrt(mean_square)), weight)
+
+
+def swiglu(gate: Value, up: Value) -> Value:
+    return _C_ops.swiglu(gate, up)
+
+
+def angles(positions: Value, head_size: int, base: float, dtype: str) -> Angles:
+    """Of `positions` [seq]. They are computed in fp32, as the published models were trained with."""
+    frequencies = (base ** -(np.arange(0, head_size, 2) / head_size)).astype(np.float32)
+    column = ops.reshape(ops.cast(positions, "float32"), [1, positions.shape[0], 1, 1])
+    turned = ops.multiply(column, paddle.assign(np.tile(frequencies, 2).reshape(1, 1, 1, head_size)))
+    return Angles(ops.cast(_C_ops.sin(turned), dtype), ops.cast(_C_ops.cos(turned), dtype))
+
+
+def rotate(x: Value, by: Angles) -> Value:
+    """Turn each pair of an element of a head's first half and that of its second. `x` is [batch, seq, heads, size]."""
+    return _C_ops.fused_rotary_position_embedding(x, None, None, by.sin, by.cos, None, False, False, 10000.0)[0]
+
+
+def plain_rotate(x: Value, by: Angles) -> Value:
+    size = x.shape[3]
+    quarter_turn = np.eye(size, k=size // 2, dtype=np.float32) - np.eye(size, k=-(size // 2), dtype=np.float32)
+    return ops.add(ops.multiply(x, by.cos), ops.multiply(ops.matmul(x, paddle.assign(quarter_turn)), by.sin))

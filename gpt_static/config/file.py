@@ -1,0 +1,73 @@
+"""Flags in a YAML or JSON file."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpt_static.config.options import all_options
+from gpt_static.errors import InputError
+from gpt_static.files import read_json_object
+
+VERSION_KEY, VERSION = "config_version", 1
+_MOST_BYTES = 1 << 20
+
+
+def read_flags(path: Path, cls: type) -> dict[str, Any]:
+    """The values that the file gives to flags of `cls`, each checked by itself."""
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise InputError(f"{path} is over 1 MB, too large for a list of flags. Name a YAML or JSON config.")
+        values = read_json_object(path) if path.suffix.lower() == ".json" else _read_yaml(path)
+    except OSError as error:
+        raise InputError(f"Cannot read --config {path}: {error.strerror}.") from None
+    if str(version := values.pop(VERSION_KEY, VERSION)) != str(VERSION):
+        raise InputError(f"{path} has {VERSION_KEY} {version}, but this gpt-static reads {VERSION}. Upgrade it.")
+    known = {flag.name: flag for flag in all_options(cls) if flag.name != "config"}
+    for name, value in values.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            raise InputError(
+                f"{path}: unknown key {name!r}. " + (f"Did you mean {close[0]}?" if close else "See --help.")
+            )
+        items = value if isinstance(value, list) and known[name].many else [value]
+        if any(isinstance(item, list | dict) for item in items) or (value is None and known[name].default is not None):
+            raise InputError(f"{path}: {name} must have one plain value, as --{name} would.")
+        try:
+            known[name].parse(value)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+    return values
+
+
+def flags_as_yaml(values: Mapping[str, Any]) -> bytes:
+    """What `read_flags` reads back."""
+
+    def plain(value: Any) -> Any:
+        return list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
+
+    content = {VERSION_KEY: VERSION} | {name: plain(value) for name, value in values.items() if value is not None}
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, encoding="utf-8")
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    """Values stay text, for each flag to parse. YAML's own guesses would read 010 as 8, and 1:30 as 90."""
+    try:
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
+        raise InputError(f"{path} must hold lines of the form `flag: value`.")
+    values: dict[str, Any] = {}
+    for key, node in root.value:
+        if key.value in values:
+            raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one.")
+        values[key.value] = [*map(_text, node.value)] if isinstance(node, yaml.SequenceNode) else _text(node)
+    return values
+
+
+def _text(node: yaml.Node) -> Any:
+    """Anything nested stands as an empty mapping, which no flag takes."""
+    return {} if not isinstance(node, yaml.ScalarNode) else None if node.tag.endswith(":null") else node.value
