@@ -31,7 +31,8 @@ def seed_tensor(seed):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 1, 1), (1, 4131, 37), (8, 67, 403), (9, 1, 5), (53, 1111, 401), (2101, 35, 19)]
+    ("m", "n", "k"),
+    [(1, 1, 1), (1, 4131, 37), (8, 67, 403), (9, 1, 5), (53, 1111, 401), (2101, 35, 19), (301, 37, 801)],
 )
 def test_matmul(m, n, k, dtype):
     for flip_x, flip_y in product([False, True], repeat=2):

@@ -20,7 +20,7 @@ def test_kernel_tests_pass_on(name):
         pytest.skip(f"this CPU lacks {name}")
     if name == native.instruction_set():
         pytest.skip(f"the other tests of this run use {name}")
-    files = [HERE / file for file in ("test_kernels.py", "test_kernels_attention.py", "test_fusion.py")]
+    files = [HERE / f"test_{name}.py" for name in ("kernels", "kernels_attention", "kernels_llama", "fusion")]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     environment = os.environ | {native.ISA_VARIABLE: name}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)

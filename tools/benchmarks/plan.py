@@ -7,9 +7,10 @@ from pathlib import Path
 
 from harness import Shape, Trainer, our_command, write_inputs
 
+from gpt_static.checkpoint.origin import open_model
 from gpt_static.config.layout import choose_layout
-from gpt_static.config.model import read_model_config
 from gpt_static.config.train import train_config
+from gpt_static.files import read_json_object, write_json
 from gpt_static.model.families import build_model
 from gpt_static.planning.memory import Memory, peak_memory
 from gpt_static.planning.workload import Choice, Workload
@@ -19,6 +20,7 @@ BARE = Shape(2, 4, 4, 2, 1, 8)
 LONG = Shape(12, 128, 4, 512, 8, 256, 0.1)
 MIXED = Shape(8, 384, 6, 256, 2, 16384)
 WIDE = Shape(8, 768, 12, 32, 1, 8192)
+LLAMA = {"model_type": "llama", "num_key_value_heads": 2, "intermediate_size": 1024, "layer_sharing": True}
 CASES: list[tuple[Shape, dict[str, object]]] = [
     (LONG, {}),
     (MIXED, {"use_amp": True, "amp_level": "O2", "use_recompute": True}),
@@ -26,6 +28,9 @@ CASES: list[tuple[Shape, dict[str, object]]] = [
     (WIDE, {"sharding_degree": 2, "sharding_stage": 3}),
     (MIXED, {"mp_degree": 2}),
     (LONG, {"pp_degree": 2, "global_batch_size": 24}),
+    (LONG, {"pp_degree": 2, "virtual_pp_degree": 2, "global_batch_size": 32}),
+    (LONG, {"mp_degree": 2, "sequence_parallel": True}),
+    (MIXED, {"model_type": "llama"}),
 ]
 
 
@@ -34,8 +39,10 @@ def compare(shape: Shape, flags: Mapping[str, object]) -> tuple[Memory, int]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_inputs(shape, folder)
+        if flags.get("model_type") == "llama":
+            write_json(folder / "config.json", read_json_object(folder / "config.json") | LLAMA)
         config = train_config({"model_name_or_path": folder, "micro_batch_size": shape.batch, "dry_run": True, **flags})
-        sizes, parallel = read_model_config(folder), config.parallel
+        sizes, parallel = open_model(scratch).config, config.parallel
         layout = choose_layout(sizes, shape.seq_len, parallel, config.batch, None)
         choice = Choice(layout, parallel.sharding_stage * (layout.sharding > 1), parallel.use_recompute)
         planned = peak_memory(Workload(build_model(sizes), shape.seq_len, False, config.hardware), choice)
