@@ -1,6 +1,7 @@
 """Settings that must be in place before Paddle loads. A value that the user set always wins."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -27,7 +28,7 @@ def start_paddle(local_workers: int = 1) -> None:
     if _is_amd_with_avx2():
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")  # The bundled MKL is three times slower on AMD without it.
     # On import, Paddle warns about a missing ccache and about using more than one thread.
-    with warnings.catch_warnings(), contextlib.redirect_stderr(_Muted(sys.stderr)) as stream:
+    with _collector_paused(), warnings.catch_warnings(), contextlib.redirect_stderr(_Muted(sys.stderr)) as stream:
         warnings.simplefilter("ignore")
         paddle = importlib.import_module("paddle")
         stream.muted = False
@@ -53,6 +54,18 @@ def untuned_environment() -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Paddle's import makes many objects and little garbage. Searching them again and again only delays the start."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def thread_count() -> int:

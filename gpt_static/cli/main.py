@@ -1,6 +1,8 @@
 """The `gpt-static` command."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -34,6 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    atexit.register(gc.freeze)  # Or Python would search all of Paddle's objects for cycles on its way out.
     try:
         _dispatch(arguments)
     except InputError as error:

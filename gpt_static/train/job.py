@@ -88,7 +88,10 @@ def model_config(config: TrainConfig, model: ModelConfig) -> ModelConfig:
     """The model's own config, with the dropout that the flags ask for."""
     flags = config.model
     if flags.model_type and flags.model_type.split("-")[0] != model.model_type.split("-")[0]:
-        raise InputError(f"--model_type is {flags.model_type}, but the model is a {model.model_type}. Drop the flag.")
+        raise InputError(
+            f"--model_type is {flags.model_type}, but the model is a {model.model_type}. "
+            "Drop the flag, name another model, or set model_type in its config.json."
+        )
     hidden, attention = flags.hidden_dropout_prob, flags.attention_probs_dropout_prob
     if config.loop.check_accuracy:
         hidden = attention = 0.0

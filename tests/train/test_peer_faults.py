@@ -14,12 +14,14 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_killed_worker_is_restarted_from_the_last_checkpoint(workspace):
-    with running(workspace, 4, dp_degree=2, max_steps=60, save_steps=1, save_total_limit=1, max_restarts=1) as process:
+    with running(
+        workspace, 81, dp_degree=2, max_steps=200, save_steps=40, save_total_limit=1, max_restarts=1
+    ) as process:
         workers_of(process)[1].kill()
         output, errors = process.communicate(timeout=120)
     assert process.returncode == 0, errors
     assert "Worker 1 was ended by SIGKILL. Restart 1 of 1." in errors and "Resuming from" in output
-    assert Result(workspace.folder / "run").column("step") == list(range(1, 61))
+    assert Result(workspace.folder / "run").column("step") == list(range(1, 201))
 
 
 def test_a_stuck_worker_ends_the_run_with_the_ring_and_operation(workspace):
