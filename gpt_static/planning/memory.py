@@ -10,6 +10,7 @@ USABLE_SHARE = 0.9
 
 _CPU_PROCESS = 340_000_000  # Python and Paddle, as tools/benchmarks/plan.py measures them.
 _CPU_EXECUTOR = 500_000  # For each layer and micro-batch.
+_CPU_RING = 8_400_000  # The shared buffers of a ring that carries tensors, as in csrc/gloo/pipes.h.
 _GPU_CONTEXT = 1_500_000_000  # An allowance for CUDA and NCCL, not a measurement.
 
 
@@ -54,7 +55,8 @@ def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> Memory:
     before_gradients = max(held.kept + max(held.head, held.backward), held.evaluation)
     activations = max(before_gradients - direct, held.backward, held.update)
     passes = stage.layers * workload.model.config.block_passes * layout.micro_batches
-    runtime = _GPU_CONTEXT if workload.gpu else _CPU_PROCESS + _CPU_EXECUTOR * passes
+    rings = sum(degree > 1 for degree in (layout.dp, layout.sharding, layout.pp, layout.mp))
+    runtime = _GPU_CONTEXT if workload.gpu else _CPU_PROCESS + _CPU_EXECUTOR * passes + _CPU_RING * rings
     return Memory(weights, gradients, optimizer, activations, runtime)
 
 
