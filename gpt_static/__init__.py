@@ -5,6 +5,8 @@ The names in `__all__` are the public Python interface. Everything in the subpac
 
 from pkgutil import extend_path
 
+# Importing a subpackage binds its name here, once. This one goes first, so that the function keeps the name.
+import gpt_static.prepare  # noqa: F401
 from gpt_static.api import convert_checkpoint, load, prepare, pretrain
 from gpt_static.errors import InputError, RunError
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def prepare(**flags: Any) -> None:
     """Turn text into token files, as `gpt-static prepare` does."""
     from gpt_static.config.prepare import PrepareConfig
-    from gpt_static.data.prepare import prepare
+    from gpt_static.prepare.pipeline import prepare
 
     prepare(from_values(PrepareConfig, flags))
 
@@ -28,7 +28,7 @@ def pretrain(**flags: Any) -> None:
 def convert_checkpoint(source: str | PathLike[str], destination: str | PathLike[str], **flags: Any) -> None:
     """Write a checkpoint in another format, as `gpt-static convert` does."""
     from gpt_static.config.convert import ConvertConfig
-    from gpt_static.convert.conversion import convert
+    from gpt_static.interchange.conversion import convert
 
     convert(from_values(ConvertConfig, {"source": source, "destination": destination, **flags}))
 

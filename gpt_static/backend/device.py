@@ -28,7 +28,7 @@ class Device:
         return self.kind == "cpu" or self.capability >= _AMPERE
 
     @property
-    def has_llama_kernels(self) -> bool:
+    def has_layer_kernels(self) -> bool:
         """For RMS norm and rotary positions."""
         return self.kind == "gpu" or self.our_kernels
 

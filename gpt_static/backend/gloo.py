@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from gpt_static.backend import native, ops
+from gpt_static.backend import kernels, ops
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.fusion.rewriter import Rewriter, consumer
 from gpt_static.backend.graph import Operation, Program, dtype_of, editing
@@ -23,10 +23,10 @@ SHARING_VARIABLE = "GPT_STATIC_SHARED_MEMORY"
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = native.open_library("_gloo")
+    library = kernels.open_library("_gloo")
     library.gpt_static_last_failure.restype = ctypes.c_char_p
     library.gpt_static_connect.restype = ctypes.c_bool
-    core.load_op_meta_info_and_register_op(native.library_path("_gloo"))
+    core.load_op_meta_info_and_register_op(kernels.library_path("_gloo"))
     return library
 
 

@@ -1,17 +1,17 @@
 """From the graph that both devices share to the job programs that one of them runs."""
 
-from gpt_static.backend import fusion, gloo, native
+from gpt_static.backend import fusion, gloo, kernels
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Program
-from gpt_static.backend.plan import cut
+from gpt_static.backend.runner import cut
 from gpt_static.errors import InputError
 
 
 def load_libraries(device: Device) -> None:
     """Call before building: Paddle refuses to add an op for which no kernel of its type is registered."""
     if device.kind == "cpu" and device.our_kernels:
-        native.load_kernels()
-    elif device.kind == "cpu" and native.load_kernels.cache_info().currsize:
+        kernels.load_kernels()
+    elif device.kind == "cpu" and kernels.load_kernels.cache_info().currsize:
         raise InputError("--cpu_kernels is false, but this process has already replaced Paddle's. Start a new one.")
 
 

@@ -18,7 +18,7 @@ from gpt_static.backend.collectives import Ring
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Variable, editing
 from gpt_static.backend.memory import Memory
-from gpt_static.backend.plan import Plan
+from gpt_static.backend.runner import Runner
 from gpt_static.errors import InputError, RunError
 
 _SILENCE, _LOSS = "no answer within --comm_timeout", "the connection was lost"
@@ -49,7 +49,7 @@ class Peers:
         graph = Graph()
         with graph.job("share"):
             collectives.all_reduce_in_place(graph.variable(self._message), world)
-        self._sharing = Plan(lowering.lower(graph, device), [("share", 0)], self._memory)
+        self._sharing = Runner(lowering.lower(graph, device), [("share", 0)], self._memory)
 
     def connect(self, rings: Sequence[Ring]) -> None:
         """Open `rings`, which every worker must list in one global order."""
@@ -62,7 +62,7 @@ class Peers:
                 _greet(link)
         if graph.jobs:
             with self.watching("greeting the neighbouring stages"):
-                Plan(lowering.lower(graph, self.device), [("greet", 0)], self._memory).run({})
+                Runner(lowering.lower(graph, self.device), [("greet", 0)], self._memory).run({})
 
     @property
     def is_first(self) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 from paddle.base import core
 
-from gpt_static.backend import native
+from gpt_static.backend import kernels
 from gpt_static.backend.collectives import Ring
 from gpt_static.errors import RunError
 
@@ -25,7 +25,7 @@ _stores: list[Any] = []
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return native.open_library("_rendezvous")
+    return kernels.open_library("_rendezvous")
 
 
 @contextmanager

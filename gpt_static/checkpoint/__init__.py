@@ -1,1 +1,1 @@
-"""Checkpoint formats, read and written with NumPy alone."""
+"""Our checkpoint format, read and written with NumPy alone."""

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any]) -> None:
-    from gpt_static.convert.conversion import convert
+    from gpt_static.interchange.conversion import convert
 
     config = from_values(ConvertConfig, flags)
     # Unwind as on Ctrl-C, which removes the unfinished folder.

@@ -80,7 +80,7 @@ def _provide(path: Path, content: str) -> None:
 
 
 def _print_outcome(folder: Path) -> None:
-    from gpt_static.train.metrics import METRICS, read_metrics
+    from gpt_static.train.report.metrics import METRICS, read_metrics
 
     losses = [record["loss"] for _, record in read_metrics(folder / METRICS) if record and record["split"] == "train"]
     print(f"\nThe training loss went from {losses[0]:.2f} to {losses[-1]:.2f} ({losses[-1] / losses[0] - 1:+.0%}).")

@@ -56,11 +56,11 @@ def run(flags: dict[str, Any]) -> None:
 
 
 def _workload(flags: dict[str, Any]) -> "Workload":
-    from gpt_static.checkpoint.origin import open_model
+    from gpt_static.interchange.origin import open_model
+    from gpt_static.machine import may_use_gpu
     from gpt_static.model.families import build_model
-    from gpt_static.planning.machine import may_use_gpu
     from gpt_static.planning.workload import Workload
-    from gpt_static.train.job import model_config, sequence_length
+    from gpt_static.train.inputs import model_config, sequence_length
 
     training = train_config(flags | {"dry_run": True})
     sizes = model_config(training, open_model(training.model.model_name_or_path).config)
@@ -78,7 +78,7 @@ def _record(estimate: "Estimate", best: "Estimate") -> dict[str, Any]:
     choice, memory, cost = estimate.choice, estimate.memory, estimate.cost
     return {
         **{f"{axis}_degree": getattr(choice.layout, axis) for axis in ("dp", "sharding", "pp", "mp")},
-        "sharding_stage": choice.sharding_stage or None,
+        "sharding_stage": choice.sharding_level or None,
         "virtual_pp_degree": choice.layout.chunks,
         "sequence_parallel": choice.layout.sequence_parallel,
         "use_recompute": choice.recompute,
@@ -104,7 +104,7 @@ def _report(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate
     rows = [[*_HEADINGS.split(), "bubble", "traffic", "time"]]
     for each in ranked[: config.top]:
         choice, layout, cost = each.choice, each.choice.layout, each.cost
-        degrees = layout.dp, layout.sharding, choice.sharding_stage or "-", layout.pp, layout.chunks, layout.mp
+        degrees = layout.dp, layout.sharding, choice.sharding_level or "-", layout.pp, layout.chunks, layout.mp
         cells = [*map(str, degrees), *("yes" if on else "no" for on in (layout.sequence_parallel, choice.recompute))]
         cells.append(f"{layout.micro_batches} of {layout.micro_batch_size}")
         cells += map(gigabytes, (*dataclasses.astuple(each.memory), each.memory.total))

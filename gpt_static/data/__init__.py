@@ -1,4 +1,4 @@
-"""From text to token files, and from token files to batches."""
+"""From token files to batches."""
 
 from pkgutil import extend_path
 

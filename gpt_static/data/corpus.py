@@ -4,9 +4,9 @@ import os
 
 import numpy as np
 
-from gpt_static.data import formats
 from gpt_static.data.batches import check_id_range
-from gpt_static.data.metadata import Metadata
+from gpt_static.data.formats import dataset
+from gpt_static.data.formats.metadata import Metadata
 from gpt_static.data.splits import Splits, split_store
 from gpt_static.data.store import Ids, TokenStore
 from gpt_static.errors import InputError
@@ -61,13 +61,13 @@ def open_corpus(input_dir: str) -> Corpus:
             f"{input_dir} holds {len(prefixes)} datasets, where one is wanted. "
             f"Name it by its prefix, such as {prefixes[-1]}."
         )
-    return Corpus(prefixes[0], *formats.read(prefixes[0]))
+    return Corpus(prefixes[0], *dataset.read(prefixes[0]))
 
 
 def find_prefixes(input_dir: str, *, must_exist: bool = True) -> list[str]:
     """The dataset that a prefix or file names, or else those of a folder, by name."""
     input_dir = os.path.expanduser(input_dir)
-    prefixes = _prefixes_among([input_dir, *(input_dir + suffix for suffix in formats.SUFFIXES)])
+    prefixes = _prefixes_among([input_dir, *(input_dir + suffix for suffix in dataset.SUFFIXES)])
     if not prefixes and os.path.isdir(input_dir):
         try:
             names = [name for name in os.listdir(input_dir) if not name.startswith(".")]
@@ -85,4 +85,4 @@ def find_prefixes(input_dir: str, *, must_exist: bool = True) -> list[str]:
 
 def _prefixes_among(paths: list[str]) -> list[str]:
     files = filter(os.path.isfile, paths)
-    return sorted({path.removesuffix(end) for path in files for end in formats.SUFFIXES if path.endswith(end)})
+    return sorted({path.removesuffix(end) for path in files for end in dataset.SUFFIXES if path.endswith(end)})

@@ -12,7 +12,7 @@ from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Value, Variable
 from gpt_static.backend.lowering import load_libraries, lower
 from gpt_static.backend.memory import Memory
-from gpt_static.backend.plan import Plan
+from gpt_static.backend.runner import Runner
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.data.store import Ids
@@ -54,7 +54,7 @@ class Decoder:
         self._memory = Memory(device)
         self._cache = Cache(self._memory, self.config.max_position_embeddings)
         self._cached = np.empty(0, np.int64)
-        self._plans: dict[_Job, Plan] = {}
+        self._plans: dict[_Job, Runner] = {}
         self._lock = threading.Lock()
         for name, parameter in model.parameters.items():
             flat = Variable(f"{name}@memory", (parameter.size,))
@@ -86,7 +86,7 @@ class Decoder:
             self._cached = ids
             return self._memory.read_whole(Variable(job, ()))
 
-    def _build(self, job: _Job) -> Plan:
+    def _build(self, job: _Job) -> Runner:
         graph, model = Graph(), self._model
         with graph.job(job):
             inputs = _Inputs(graph)
@@ -103,4 +103,4 @@ class Decoder:
             output = Variable(job, (1, x.shape[1]))
             self._memory.allocate([output])
             ops.store(ops.vary(graph.variable(output), axis=0), x)
-        return Plan(lower(graph, self._device), [(job, 0)], self._memory)
+        return Runner(lower(graph, self._device), [(job, 0)], self._memory)

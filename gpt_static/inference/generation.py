@@ -8,9 +8,9 @@ import numpy as np
 
 from gpt_static.config.generate import SamplingOptions
 from gpt_static.config.model import ModelConfig
-from gpt_static.data.tokenizer import Tokenizer
 from gpt_static.errors import InputError
 from gpt_static.inference.sampling import choose
+from gpt_static.tokenizer.loading import Tokenizer
 
 if TYPE_CHECKING:
     from gpt_static.inference.decoder import Decoder

@@ -9,15 +9,15 @@ import numpy as np
 from gpt_static.config.evaluate import EvaluateConfig
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.corpus import open_corpus
-from gpt_static.data.readers import Source, find_sources, read_documents
 from gpt_static.data.store import Ids
-from gpt_static.data.text_file import read_lines
-from gpt_static.data.tokenizer import Tokenizer
 from gpt_static.errors import InputError
 from gpt_static.inference.generation import end_of_text
 from gpt_static.inference.pretrained import Pretrained
 from gpt_static.inference.scoring import Passage
 from gpt_static.inference.windows import common_length
+from gpt_static.prepare.readers import Source, find_sources, read_documents
+from gpt_static.prepare.text_file import read_lines
+from gpt_static.tokenizer.loading import Tokenizer
 
 _DOCUMENTS_AT_ONCE = 256
 

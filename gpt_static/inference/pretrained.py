@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from gpt_static.backend.process import start_paddle, untuned_environment
-from gpt_static.checkpoint.origin import open_pretrained
 from gpt_static.checkpoint.tensors import check_shapes
-from gpt_static.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from gpt_static.errors import InputError
+from gpt_static.interchange.origin import open_pretrained
 from gpt_static.model.families import build_model
+from gpt_static.tokenizer.loading import Tokenizer, has_tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from gpt_static.inference.decoder import Decoder

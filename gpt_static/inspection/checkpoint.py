@@ -8,9 +8,9 @@ import numpy as np
 
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.checkpoint.native import NativeCheckpoint
-from gpt_static.checkpoint.origin import open_model
 from gpt_static.checkpoint.tensors import check_shapes
 from gpt_static.errors import InputError
+from gpt_static.interchange.origin import open_model
 from gpt_static.model.families import build_model
 
 

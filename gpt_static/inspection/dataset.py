@@ -6,11 +6,11 @@ import numpy as np
 
 from gpt_static.config.inspect import InspectConfig
 from gpt_static.config.train import parse_split
-from gpt_static.data import formats
 from gpt_static.data.corpus import Corpus
+from gpt_static.data.formats import dataset
 from gpt_static.data.mixture import Mixture, open_mixture
-from gpt_static.data.tokenizer import load_tokenizer, restore_tokenizer
 from gpt_static.errors import InputError
+from gpt_static.tokenizer.loading import load_tokenizer, restore_tokenizer
 
 _PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
 _BLOCK = 1 << 24
@@ -37,7 +37,7 @@ def _describe(corpus: Corpus) -> dict[str, Any]:
     smallest, largest = extremes.min(), extremes.max()
     spread = np.percentile(lengths, list(_PERCENTILES.values()), method="nearest").tolist()
     facts = {
-        "format": formats.format_of(corpus.prefix),
+        "format": dataset.format_of(corpus.prefix),
         "documents": corpus.documents,
         "tokens": corpus.tokens,
         "empty_documents": int((lengths == 0).sum()),

@@ -7,7 +7,7 @@ from typing import Any
 from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.errors import InputError
-from gpt_static.train.metrics import METRICS, read_metrics
+from gpt_static.train.report.metrics import METRICS, read_metrics
 
 
 def is_run(path: Path) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from gpt_static.backend import collectives, llama_ops, ops
+from gpt_static.backend import collectives, layer_ops, ops
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Value, dtype_of
@@ -60,14 +60,14 @@ class Layers:
         return ops.layer_norm(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], epsilon)
 
     def rms_norm(self, x: Value, name: str, epsilon: float) -> Value:
-        norm = llama_ops.rms_norm if self.device.has_llama_kernels else llama_ops.plain_rms_norm
+        norm = layer_ops.rms_norm if self.device.has_layer_kernels else layer_ops.plain_rms_norm
         return norm(x, self.weights[f"{name}.weight"], epsilon)
 
     def gelu(self, x: Value) -> Value:
         return ops.gelu(x)
 
     def swiglu(self, gate: Value, up: Value) -> Value:
-        return llama_ops.swiglu(gate, up)
+        return layer_ops.swiglu(gate, up)
 
     def column(self, x: Value, name: str) -> Value:
         """A linear layer of which each rank computes some output features."""
@@ -105,8 +105,8 @@ class Layers:
         q, k, v = (ops.reshape(x, [samples, seq, x.shape[1] // head_size, head_size]) for x in (q, k, v))
         if samples > 1:  # They all have the same positions.
             positions = ops.split(positions, [seq, shape[0] - seq], 0)[0]
-        angles = llama_ops.angles(positions, head_size, base, dtype_of(q))
-        rotate = llama_ops.rotate if self.device.has_llama_kernels else llama_ops.plain_rotate
+        angles = layer_ops.angles(positions, head_size, base, dtype_of(q))
+        rotate = layer_ops.rotate if self.device.has_layer_kernels else layer_ops.plain_rotate
         return ops.reshape(self._attend(rotate(q, angles), rotate(k, angles), v, site, dropout), shape)
 
     def dropout(self, x: Value, site: str, probability: float) -> Value:

@@ -42,8 +42,8 @@ class Strategy:
         return Layout(dp, sharding, pp, mp, *batch, self.chunks, self.sequence_parallel)
 
     @property
-    def sharding_stage(self) -> int:
-        """0 without sharding."""
+    def sharding_level(self) -> int:
+        """--sharding_stage, or 0 without sharding. In the code, a stage is always a pipeline's."""
         return int(self.fleet.sharding_configs["stage"]) if self.fleet.sharding else 0
 
     @property
@@ -62,7 +62,7 @@ class Strategy:
     def __str__(self) -> str:
         layout = self.layout
         parts = [str(layout), str(self.precision)]
-        parts += [f"sharding stage {self.sharding_stage}"] if self.sharding_stage else []
+        parts += [f"sharding stage {self.sharding_level}"] if self.sharding_level else []
         parts += [f"{self.chunks} interleaved chunks a stage"] if self.chunks > 1 else []
         parts += ["sequence parallel"] if self.sequence_parallel else []
         parts += ["recompute"] if self.recompute else []

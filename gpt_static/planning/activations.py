@@ -38,7 +38,7 @@ class Activations:
         if not self.stage.is_last:
             return 0
         work, choice = self.workload, self.choice
-        in_runs = work.fused and work.compute_bytes == 4 and choice.layout.mp == 1 and choice.sharding_stage < 2
+        in_runs = work.fused and work.compute_bytes == 4 and choice.layout.mp == 1 and choice.sharding_level < 2
         logits = self._logits * min(self._tokens, FUSED_HEAD_ROWS) // self._tokens if in_runs else 2 * self._logits
         return 3 * self._whole_stream + logits + self._weight_copies(self.stage.words)
 
@@ -51,7 +51,7 @@ class Activations:
     def update(self) -> int:
         """The largest bucket, on its way to or from the other shards."""
         work, largest = self.workload, max(self.stage.block, self.stage.words)
-        publishes = self.choice.sharding_stage in (1, 2) or work.storage_bytes == 2
+        publishes = self.choice.sharding_level in (1, 2) or work.storage_bytes == 2
         return largest * max(work.storage_bytes * publishes, 0 if work.fused else 4 // self.choice.layout.sharding)
 
     @property
@@ -98,8 +98,8 @@ class Activations:
     def _weight_copies(self, size: int) -> int:
         """For a segment with matrices of `size` elements: cast or gathered weights, and gradients not yet summed."""
         work, choice = self.workload, self.choice
-        copied = choice.sharding_stage == 3 or work.compute_bytes != work.storage_bytes
+        copied = choice.sharding_level == 3 or work.compute_bytes != work.storage_bytes
         weights = size * work.compute_bytes * copied
-        if choice.sharding_stage >= 2:  # Each gradient, their concatenation, and its shard.
+        if choice.sharding_level >= 2:  # Each gradient, their concatenation, and its shard.
             return weights + 8 * size + 4 * size // choice.layout.sharding
         return weights + (0 if work.fused and work.compute_bytes == 4 else 4 * size)

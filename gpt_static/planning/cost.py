@@ -63,7 +63,7 @@ def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[tuple[flo
     tied = 4 * stage.words / layout.sharding * (layout.pp > 1 and bool(workload.model.tied))
     data = 2 * _others(layout.dp) * 4 * (stage.matrices + stage.vectors) / layout.sharding
     inner = layout.mp * layout.sharding
-    sharding = _sharding_traffic(workload, layout, choice.sharding_stage, stage)
+    sharding = _sharding_traffic(workload, layout, choice.sharding_level, stage)
     return [(model, layout.mp), (sharding, inner), (pipe + tied, inner * layout.pp), (data, layout.workers)]
 
 

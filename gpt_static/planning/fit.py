@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass, replace
 
+from gpt_static import machine
 from gpt_static.config.layout import Layout, divisors
 from gpt_static.config.train import BatchOptions, TrainConfig
 from gpt_static.errors import InputError
 from gpt_static.model.table import Model
-from gpt_static.planning import machine
 from gpt_static.planning.memory import least_memory, peak_memory
 from gpt_static.planning.search import rank
 from gpt_static.planning.wording import as_flags, gigabytes, what_would_fit

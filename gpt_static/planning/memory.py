@@ -15,7 +15,7 @@ _GPU_CONTEXT = 1_500_000_000  # An allowance for CUDA and NCCL, not a measuremen
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryEstimate:
     weights: int
     gradients: int
     optimizer: int
@@ -36,14 +36,14 @@ class Memory:
         return self.total <= USABLE_SHARE * capacity
 
 
-def peak_memory(workload: Workload, choice: Choice) -> Memory:
+def peak_memory(workload: Workload, choice: Choice) -> MemoryEstimate:
     """Of the worker that needs the most."""
     each = (stage_memory(workload, choice, stage) for stage in workload.distinct_stages(choice.layout))
     return max(each, key=lambda memory: memory.total)
 
 
-def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> Memory:
-    layout, level, storage = choice.layout, choice.sharding_stage, workload.storage_bytes
+def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> MemoryEstimate:
+    layout, level, storage = choice.layout, choice.sharding_level, workload.storage_bytes
     matrices, shards = stage.matrices, layout.sharding
     weights = 4 * matrices // shards if level == 3 else storage * matrices
     weights += storage * stage.biases + 4 * stage.norms
@@ -57,7 +57,7 @@ def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> Memory:
     passes = stage.layers * workload.model.config.block_passes * layout.micro_batches
     rings = sum(degree > 1 for degree in (layout.dp, layout.sharding, layout.pp, layout.mp))
     runtime = _GPU_CONTEXT if workload.gpu else _CPU_PROCESS + _CPU_EXECUTOR * passes + _CPU_RING * rings
-    return Memory(weights, gradients, optimizer, activations, runtime)
+    return MemoryEstimate(weights, gradients, optimizer, activations, runtime)
 
 
 def least_memory(workload: Workload, choice: Choice, workers: int) -> int:

@@ -7,7 +7,7 @@ from itertools import product
 from gpt_static.config.layout import Layout, divisors
 from gpt_static.config.train import DEFAULT_MICRO_BATCH_SIZE, BatchOptions
 from gpt_static.planning.cost import Cost, step_cost
-from gpt_static.planning.memory import Memory, peak_memory
+from gpt_static.planning.memory import MemoryEstimate, peak_memory
 from gpt_static.planning.workload import Choice, Workload
 
 MOST_DEVICES = 4096
@@ -17,7 +17,7 @@ MOST_CHUNKS = 4
 @dataclass(frozen=True)
 class Estimate:
     choice: Choice
-    memory: Memory
+    memory: MemoryEstimate
     cost: Cost
 
 

@@ -12,7 +12,7 @@ from gpt_static.parallel.schedule import layers_of_stages
 @dataclass(frozen=True)
 class Choice:
     layout: Layout
-    sharding_stage: int = 0
+    sharding_level: int = 0
     """0 without sharding."""
     recompute: bool = False
 
@@ -21,7 +21,7 @@ class Choice:
         layout = self.layout
         degrees = {"dp": layout.dp, "sharding": layout.sharding, "pp": layout.pp, "mp": layout.mp}
         flags = {f"{axis}_degree": degree for axis, degree in degrees.items() if degree > 1}
-        flags |= {"sharding_stage": self.sharding_stage} if self.sharding_stage else {}
+        flags |= {"sharding_stage": self.sharding_level} if self.sharding_level else {}
         flags |= {"virtual_pp_degree": layout.chunks} if layout.chunks > 1 else {}
         flags |= {"sequence_parallel": True} if layout.sequence_parallel else {}
         flags |= {"use_recompute": True} if self.recompute else {}

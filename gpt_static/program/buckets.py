@@ -54,8 +54,8 @@ class Bucket:
     """Of the weights that programs read."""
     tied: bool
     ring: Ring
-    stage: int
-    """Sharding stage. From 1, the optimizer state is divided over `ring`; from 2, gradients; at 3, weights."""
+    level: int
+    """Of sharding. From 1, the optimizer state is divided over `ring`; from 2, gradients; at 3, weights."""
     sums_gradients: bool = True
     """False where one micro-batch's gradient is all there is to sum. It then goes straight to the update, and needs no
     buffer: it takes the memory that the activations leave."""
@@ -78,16 +78,16 @@ class Bucket:
 
     @property
     def weights(self) -> Variable:
-        """What forward and backward read. It does not exist at stage 3."""
+        """What forward and backward read. It does not exist at level 3."""
         return Variable(f"{self.name}@weights", (self.size,), self.dtype)
 
     @property
     def gradient(self) -> Variable:
-        return Variable(f"{self.name}@gradient", (self.size if self.stage < 2 else self.shard_size,))
+        return Variable(f"{self.name}@gradient", (self.size if self.level < 2 else self.shard_size,))
 
     @property
     def gradient_shard(self) -> Variable:
-        """At stage 1, this worker's stretch of `gradient`."""
+        """At level 1, this worker's stretch of `gradient`."""
         return Variable(f"{self.name}@gradient_shard", (self.shard_size,))
 
     @property
@@ -102,12 +102,12 @@ class Bucket:
 
     @property
     def master_is_view(self) -> bool:
-        return self.stage < 3 and self.dtype == "float32"
+        return self.level < 3 and self.dtype == "float32"
 
     @property
     def needs_publishing(self) -> bool:
         """Whether `weights` must be rebuilt from the master shards after they change."""
-        return self.stage < 3 and (self.ring.size > 1 or not self.master_is_view)
+        return self.level < 3 and (self.ring.size > 1 or not self.master_is_view)
 
     def weight_of(self, slot: Slot) -> Variable:
         return Variable(slot.parameter.name, slot.box.shape, self.dtype)
@@ -121,21 +121,21 @@ class Bucket:
 
     def buffers(self) -> list[Variable]:
         """The variables that own memory."""
-        owned = {self.weights: self.stage < 3, self.master: not self.master_is_view, self.gradient: self.sums_gradients}
+        owned = {self.weights: self.level < 3, self.master: not self.master_is_view, self.gradient: self.sums_gradients}
         return [*(variable for variable, exists in owned.items() if exists), *self.moments]
 
     def views(self) -> Iterator[View]:
         if self.master_is_view:
             yield View(self.master, self.weights, self.ring.rank * self.shard_size)
-        if self.stage == 1:
+        if self.level == 1:
             yield View(self.gradient_shard, self.gradient, self.ring.rank * self.shard_size)
         for slot in self.slots:
-            if self.stage < 3:
+            if self.level < 3:
                 yield View(self.weight_of(slot), self.weights, slot.start)
             if not self.sums_gradients:
                 for variable, buffer in zip(self.state_of(slot), (self.master, *self.moments), strict=True):
                     yield View(variable, buffer, slot.start)
-            elif self.stage < 2:
+            elif self.level < 2:
                 yield View(self.gradient_of(slot), self.gradient, slot.start)
 
     def parts(self) -> Iterator[Part]:
@@ -164,10 +164,10 @@ def make_buckets(model: Model, segments: Sequence[Segment], strategy: Strategy, 
             slots.append(Slot(parameter, _local_box(parameter, rings.model), slots[-1].stop if slots else 0))
         first = slots[0].parameter
         dtype = "float32" if first.role == "norm" else strategy.precision.storage
-        stage = strategy.sharding_stage if first.decays else min(strategy.sharding_stage, 1)
+        level = strategy.sharding_level if first.decays else min(strategy.sharding_level, 1)
         alone = strategy.layout.replicas == strategy.layout.micro_batches == 1
         direct = alone and first.decays and first.role == "linear"
-        buckets.append(Bucket(name, tuple(slots), dtype, first in tied, rings.sharding, stage, not direct))
+        buckets.append(Bucket(name, tuple(slots), dtype, first in tied, rings.sharding, level, not direct))
     return buckets
 
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from gpt_static.backend import lowering
 from gpt_static.backend.graph import Variable
-from gpt_static.backend.plan import Plan
+from gpt_static.backend.runner import Runner
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.config.train import OptimizerOptions
 from gpt_static.data.batches import Batch
 from gpt_static.program import scalars
 from gpt_static.program.holders import dropout_seeds
+from gpt_static.program.placement import Placement
 from gpt_static.program.state import State, publishing_step, startup_step
 from gpt_static.program.step import Step, evaluation_step, training_step
-from gpt_static.program.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class Report(NamedTuple):
 
 
 class Engine:
-    def __init__(self, worker: Worker, optimizer: OptimizerOptions, seed: int) -> None:
-        lowering.load_libraries(worker.device)
-        self.worker = worker
-        self.state = State(worker)
+    def __init__(self, placement: Placement, optimizer: OptimizerOptions, seed: int) -> None:
+        lowering.load_libraries(placement.device)
+        self.placement = placement
+        self.state = State(placement)
         self._optimizer = optimizer
         self._seed = seed
-        self._startup = self._plan(startup_step(worker))
+        self._startup = self._plan(startup_step(placement))
         self._startup.run({})
-        step = training_step(worker, optimizer)
+        step = training_step(placement, optimizer)
         self._sites = step.sites
         self._training = self._plan(step)
 
@@ -67,17 +67,17 @@ class Engine:
 
     def publish(self) -> None:
         """Call on all workers, after their state has been loaded."""
-        publishing = publishing_step(self.worker)
+        publishing = publishing_step(self.placement)
         if publishing.order:
             self._plan(publishing).run({})
 
     def train(self, batch: Batch, settings: StepSettings) -> Report:
         """One update. `batch` is this replica's share of the global batch."""
-        layout, rings = self.worker.strategy.layout, self.worker.rings
+        layout, rings = self.placement.strategy.layout, self.placement.rings
         self._set(scalars.LEARNING_RATE, settings.learning_rate)
         self._set(scalars.BETA1_POWER, self._optimizer.adam_beta1**settings.update)
         self._set(scalars.BETA2_POWER, self._optimizer.adam_beta2**settings.update)
-        self._set(scalars.TOKEN_WEIGHT, settings.loss_scale / (layout.global_batch_size * self.worker.seq_len))
+        self._set(scalars.TOKEN_WEIGHT, settings.loss_scale / (layout.global_batch_size * self.placement.seq_len))
         own = range(rings.replica * layout.micro_batches, (rings.replica + 1) * layout.micro_batches)
         self._training.run(vars(batch) | dropout_seeds(self._sites, self._seed, settings.step, own, rings.model.rank))
         return self._report()
@@ -91,12 +91,12 @@ class Engine:
         return {"main_program": str(self._training), "startup_program": str(self._startup)}
 
     @cached_property
-    def _evaluation(self) -> Plan:
-        return self._plan(evaluation_step(self.worker))
+    def _evaluation(self) -> Runner:
+        return self._plan(evaluation_step(self.placement))
 
-    def _plan(self, step: Step) -> Plan:
+    def _plan(self, step: Step) -> Runner:
         order = [(task.name, task.micro_batch) for task in step.order]
-        return Plan(lowering.lower(step.graph, self.worker.device), order, self.state.memory)
+        return Runner(lowering.lower(step.graph, self.placement.device), order, self.state.memory)
 
     def _set(self, variable: Variable, value: float) -> None:
         self.state.memory.write(variable, np.array([value], np.float32))

@@ -13,44 +13,44 @@ from gpt_static.checkpoint.tensors import MOMENTS, Piece, TensorSource, moment_n
 from gpt_static.parallel.schedule import Task
 from gpt_static.program import update
 from gpt_static.program.buckets import Bucket
+from gpt_static.program.placement import Placement
 from gpt_static.program.scalars import SCALARS
 from gpt_static.program.step import Step
-from gpt_static.program.worker import Worker
 
 
-def _buffers(worker: Worker) -> list[Variable]:
-    return [*SCALARS, *(buffer for bucket in worker.buckets for buffer in bucket.buffers())]
+def _buffers(placement: Placement) -> list[Variable]:
+    return [*SCALARS, *(buffer for bucket in placement.buckets for buffer in bucket.buffers())]
 
 
-def startup_step(worker: Worker) -> Step:
+def startup_step(placement: Placement) -> Step:
     """Zero all state. Weights then come from the host, where they can be the same on every layout."""
     graph = Graph()
     with graph.job("startup"):
-        for buffer in _buffers(worker):
+        for buffer in _buffers(placement):
             ops.zero(graph.variable(buffer))
     return Step(graph, [Task("startup", 0)])
 
 
-def publishing_step(worker: Worker) -> Step:
+def publishing_step(placement: Placement) -> Step:
     """Spread freshly loaded master shards to the weights that forward reads."""
     graph = Graph()
     with graph.job("publish"):
-        for bucket in worker.buckets:
+        for bucket in placement.buckets:
             update.publish(graph, bucket)
     return Step(graph, [Task(job, 0) for job in graph.jobs])
 
 
 class State:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        self.memory = Memory(worker.device)
-        self.memory.allocate(_buffers(worker))
-        for bucket in worker.buckets:
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self.memory = Memory(placement.device)
+        self.memory.allocate(_buffers(placement))
+        for bucket in placement.buckets:
             for view in bucket.views():
                 self.memory.alias(*view)
 
     def load(self, source: TensorSource, *, moments: bool) -> None:
-        for bucket in self._worker.buckets:
+        for bucket in self._placement.buckets:
             for name, shape, variable, box, start in _contents(bucket, moments):
                 real = box.overlap(Box.whole(shape))
                 if real == box:
@@ -67,7 +67,7 @@ class State:
 
         The values go into `room`, of `saved_size` elements, or else into new memory, a piece at a time.
         """
-        for bucket in self._worker.buckets:
+        for bucket in self._placement.buckets:
             if not copies and not self._saves(bucket):
                 continue
             for name, shape, variable, box, start in _contents(bucket, moments):
@@ -81,13 +81,13 @@ class State:
 
     def saved_size(self, *, moments: bool) -> int:
         """At least the number of elements that `pieces` gives."""
-        weights = sum(bucket.shard_size for bucket in self._worker.buckets if self._saves(bucket))
+        weights = sum(bucket.shard_size for bucket in self._placement.buckets if self._saves(bucket))
         return weights * (1 + len(MOMENTS) * moments)
 
     def _saves(self, bucket: Bucket) -> bool:
         """Of the workers with equal shards, one saves. Data-parallel replicas take turns, so that all write."""
-        rings = self._worker.rings
-        turn = self._worker.buckets.index(bucket) % rings.data.size
+        rings = self._placement.rings
+        turn = self._placement.buckets.index(bucket) % rings.data.size
         first_copy = (bucket.is_split or rings.model.rank == 0) and (not bucket.tied or rings.tied.rank == 0)
         return first_copy and rings.data.rank == turn
 

@@ -11,7 +11,7 @@ from gpt_static.backend.graph import Graph, Value, Variable
 from gpt_static.config.train import OptimizerOptions
 from gpt_static.program import scalars
 from gpt_static.program.buckets import Bucket
-from gpt_static.program.worker import Worker
+from gpt_static.program.placement import Placement
 
 
 class _Stretch(NamedTuple):
@@ -21,15 +21,15 @@ class _Stretch(NamedTuple):
     state: Sequence[Variable]
 
 
-def update(graph: Graph, worker: Worker, optimizer: OptimizerOptions, direct: Mapping[str, Value]) -> None:
+def update(graph: Graph, placement: Placement, optimizer: OptimizerOptions, direct: Mapping[str, Value]) -> None:
     """`direct` has the gradients that no bucket sums, by parameter."""
-    work = [(bucket, _stretches(graph, worker, bucket, direct)) for bucket in worker.buckets]
+    work = [(bucket, _stretches(graph, placement, bucket, direct)) for bucket in placement.buckets]
     squares = [
-        ops.scale(ops.sum_of_squares(stretch.gradient), 1 / _copies(worker, bucket))
+        ops.scale(ops.sum_of_squares(stretch.gradient), 1 / _copies(placement, bucket))
         for bucket, stretches in work
         for stretch in stretches
     ]
-    loss, count, square = _totals(graph, worker, reduce(ops.add, squares))
+    loss, count, square = _totals(graph, placement, reduce(ops.add, squares))
 
     # Backward weighted each token by TOKEN_WEIGHT; the loss is the mean over the unmasked ones.
     factor = paddle.reciprocal(graph.variable(scalars.TOKEN_WEIGHT) * paddle.maximum(count, ops.constant(1)))
@@ -57,9 +57,9 @@ def update(graph: Graph, worker: Worker, optimizer: OptimizerOptions, direct: Ma
     ops.store(graph.variable(scalars.REPORT), ops.concat([loss, count, norm], 0))
 
 
-def report_loss(graph: Graph, worker: Worker) -> None:
+def report_loss(graph: Graph, placement: Placement) -> None:
     """End an evaluation step."""
-    ops.store(graph.variable(scalars.REPORT), ops.concat(_totals(graph, worker, ops.constant(0)), 0))
+    ops.store(graph.variable(scalars.REPORT), ops.concat(_totals(graph, placement, ops.constant(0)), 0))
 
 
 def publish(graph: Graph, bucket: Bucket) -> None:
@@ -69,39 +69,39 @@ def publish(graph: Graph, bucket: Bucket) -> None:
         ops.store(graph.variable(bucket.weights), collectives.all_gather(shard, bucket.ring))
 
 
-def _stretches(graph: Graph, worker: Worker, bucket: Bucket, direct: Mapping[str, Value]) -> list[_Stretch]:
+def _stretches(graph: Graph, placement: Placement, bucket: Bucket, direct: Mapping[str, Value]) -> list[_Stretch]:
     if bucket.sums_gradients:
-        return [_Stretch(_reduce(graph, worker, bucket), (bucket.master, *bucket.moments))]
+        return [_Stretch(_reduce(graph, placement, bucket), (bucket.master, *bucket.moments))]
     return [_Stretch(direct[slot.parameter.name], bucket.state_of(slot)) for slot in bucket.slots]
 
 
-def _reduce(graph: Graph, worker: Worker, bucket: Bucket) -> Value:
+def _reduce(graph: Graph, placement: Placement, bucket: Bucket) -> Value:
     """This worker's shard of the bucket's gradient, summed over the global batch."""
     gradient = graph.variable(bucket.gradient)
-    if bucket.stage == 1:
+    if bucket.level == 1:
         # The shard is kept where it already lies, so that no second copy of the gradients builds up.
         shard = collectives.reduce_scatter(gradient, bucket.ring)
         gradient = graph.variable(bucket.gradient_shard)
         ops.store(gradient, shard)
-    if worker.strategy.sequence_parallel and not bucket.is_split:  # Each rank has seen only its own tokens.
-        gradient = collectives.all_reduce_in_place(gradient, worker.rings.model)
+    if placement.strategy.sequence_parallel and not bucket.is_split:  # Each rank has seen only its own tokens.
+        gradient = collectives.all_reduce_in_place(gradient, placement.rings.model)
     if bucket.tied:
-        gradient = collectives.all_reduce_in_place(gradient, worker.rings.tied)
-    return collectives.all_reduce_in_place(gradient, worker.rings.data)
+        gradient = collectives.all_reduce_in_place(gradient, placement.rings.tied)
+    return collectives.all_reduce_in_place(gradient, placement.rings.data)
 
 
-def _copies(worker: Worker, bucket: Bucket) -> int:
+def _copies(placement: Placement, bucket: Bucket) -> int:
     """How many workers hold the same reduced shard. The global norm must count it once."""
-    rings = worker.rings
+    rings = placement.rings
     return rings.data.size * (1 if bucket.is_split else rings.model.size) * (rings.tied.size if bucket.tied else 1)
 
 
-def _totals(graph: Graph, worker: Worker, square: Value) -> list[Value]:
+def _totals(graph: Graph, placement: Placement, square: Value) -> list[Value]:
     """The loss, the token count and `square`, summed over all workers. The first two start again from zero."""
     sums = [graph.variable(scalars.LOSS_SUM), graph.variable(scalars.TOKEN_COUNT)]
     # The ranks of a model ring all have the same loss.
-    counted = sums if worker.rings.model.rank == 0 else [ops.constant(0), ops.constant(0)]
-    totals = collectives.all_reduce(ops.concat([*counted, square], 0), worker.rings.world)
+    counted = sums if placement.rings.model.rank == 0 else [ops.constant(0), ops.constant(0)]
+    totals = collectives.all_reduce(ops.concat([*counted, square], 0), placement.rings.world)
     for total in sums:
         ops.zero(total)
     return ops.split(totals, [1, 1, 1], 0)

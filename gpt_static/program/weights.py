@@ -1,17 +1,17 @@
-"""How a segment gets its weights and gives back their gradients, at each sharding stage and precision."""
+"""How a segment gets its weights and gives back their gradients, at each sharding level and precision."""
 
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.graph import Graph, Value
 from gpt_static.model.table import Parameter, Segment
 from gpt_static.program.buckets import Bucket
-from gpt_static.program.worker import Worker
+from gpt_static.program.placement import Placement
 
 
 class Weights:
-    def __init__(self, graph: Graph, worker: Worker) -> None:
+    def __init__(self, graph: Graph, placement: Placement) -> None:
         self._graph = graph
-        self._precision = worker.strategy.precision
-        self._places = {slot.parameter.name: (bucket, slot) for bucket in worker.buckets for slot in bucket.slots}
+        self._precision = placement.strategy.precision
+        self._places = {slot.parameter.name: (bucket, slot) for bucket in placement.buckets for slot in bucket.slots}
         self._waiting: dict[str, Value] = {}
         self.direct: dict[str, Value] = {}
         """The gradients of the parameters whose buckets do not sum them."""
@@ -21,7 +21,7 @@ class Weights:
         found: dict[str, Value] = {}
         for parameter in segment.parameters:
             bucket, slot = self._places[parameter.name]
-            if bucket.stage < 3:
+            if bucket.level < 3:
                 stored = self._graph.variable(bucket.weight_of(slot))
                 found[parameter.name] = ops.cast(stored, self._dtype(parameter, bucket))
             elif parameter.name not in found:
@@ -33,13 +33,13 @@ class Weights:
         bucket, slot = self._places[name]
         if not bucket.sums_gradients:
             _hold(self.direct, name, gradient)
-        elif bucket.stage < 2:
+        elif bucket.level < 2:
             ops.accumulate(self._graph.variable(bucket.gradient_of(slot)), gradient)
         else:
             _hold(self._waiting, name, ops.reshape(gradient, [slot.box.size]))
 
     def flush(self) -> None:
-        """End a segment's backward pass. From stage 2, each rank keeps only its shard of the summed gradients."""
+        """End a segment's backward pass. From level 2, each rank keeps only its shard of the summed gradients."""
         while self._waiting:
             bucket, _ = self._places[next(iter(self._waiting))]
             parts = [self._waiting.pop(slot.parameter.name) for slot in bucket.slots]

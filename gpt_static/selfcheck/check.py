@@ -21,9 +21,9 @@ from gpt_static.files import write_json
 from gpt_static.selfcheck.reference import ReferenceAdamW
 from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from gpt_static.selfcheck.reference_llama import ReferenceLlama
-from gpt_static.train.job import Job, open_job
+from gpt_static.train.inputs import RunInputs, open_inputs
 from gpt_static.train.learning_rate import learning_rate
-from gpt_static.train.metrics import METRICS, read_metrics
+from gpt_static.train.report.metrics import METRICS, read_metrics
 
 _GPT = ModelConfig(61, 32, 4, 4, 64, 16, initializer_range=0.1, eos_token_id=60)
 _MODELS = {"gpt": _GPT, "llama": replace(_GPT, model_type="llama", num_key_value_heads=2, rope_theta=100.0)}
@@ -74,7 +74,9 @@ def check_layouts(device: str, workers: int) -> Iterator[Outcome]:
         common = {"input_dir": folder, "output_dir": folder, "device": device}
         common |= {**_SETTINGS, "grad_clip": 0.5, "weight_decay": 0.1, "check_accuracy": True}
         families = {family: common | {"model_name_or_path": folder / family} for family in _MODELS}
-        curves = {family: _reference_curve(open_job(train_config(flags), None)) for family, flags in families.items()}
+        curves = {
+            family: _reference_curve(open_inputs(train_config(flags), None)) for family, flags in families.items()
+        }
         for index, case in enumerate(CASES):
             family = case.get("model_type", "gpt")
             if math.prod(case.get(f"{axis}_degree", 1) for axis in ("dp", "sharding", "pp", "mp")) <= workers:
@@ -92,15 +94,15 @@ def _write_inputs(folder: Path) -> None:
     np.savez(folder / "check_idx.npz", lens=np.array([len(document) for document in documents], np.int32))
 
 
-def _reference_curve(job: Job) -> list[tuple[float, float]]:
+def _reference_curve(inputs: RunInputs) -> list[tuple[float, float]]:
     """The loss and gradient norm of each step."""
-    options, loop, size = job.config.optimizer, job.config.loop, job.layout.global_batch_size
-    weights = {name: each.initial(loop.seed, Box.whole(each.shape)) for name, each in job.model.parameters.items()}
-    model = _REFERENCES[job.model.config.model_type](job.model.config, weights)
+    options, loop, size = inputs.config.optimizer, inputs.config.loop, inputs.layout.global_batch_size
+    weights = {name: each.initial(loop.seed, Box.whole(each.shape)) for name, each in inputs.model.parameters.items()}
+    model = _REFERENCES[inputs.model.config.model_type](inputs.model.config, weights)
     adam, curve = ReferenceAdamW(model.weights, options), []
-    assert job.splits.train is not None
+    assert inputs.splits.train is not None
     for done in range(loop.max_steps):
-        batch = make_batch(job.splits.train.windows(done * size + np.arange(size)), 60, _GPT.vocab_size)
+        batch = make_batch(inputs.splits.train.windows(done * size + np.arange(size)), 60, _GPT.vocab_size)
         loss, gradients = model.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
         curve.append((loss, adam.update(gradients, learning_rate(options, loop.max_steps, done + 1, size))))
     return curve

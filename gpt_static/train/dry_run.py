@@ -4,19 +4,19 @@ from collections.abc import Iterator
 
 from gpt_static.backend import collectives, lowering
 from gpt_static.backend.device import Device, gpu_count, open_device
-from gpt_static.checkpoint.origin import open_model
 from gpt_static.config.layout import choose_layout
 from gpt_static.config.train import TrainConfig
+from gpt_static.interchange.origin import open_model
 from gpt_static.model.families import build_model
 from gpt_static.parallel.pairing import Collective, play
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
 from gpt_static.planning.fit import fit_layout
+from gpt_static.program.placement import Placement
 from gpt_static.program.state import publishing_step
 from gpt_static.program.step import Step, evaluation_step, training_step
-from gpt_static.program.worker import Worker
-from gpt_static.train.job import model_config, sequence_length
-from gpt_static.train.summary import describe_model
+from gpt_static.train.inputs import model_config, sequence_length
+from gpt_static.train.report.summary import describe_model
 
 
 def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
@@ -39,9 +39,9 @@ def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
     for own in rings:
         # Replicas differ only in their rings' ids and in the data that they are given.
         if (own.stage, own.model.rank) not in scripts:
-            worker = Worker(model, seq_len, strategy, own, device)
-            steps = publishing_step(worker), training_step(worker, config.optimizer), evaluation_step(worker)
-            scripts[own.stage, own.model.rank] = [call for step in steps for call in _build(step, worker)]
+            placement = Placement(model, seq_len, strategy, own, device)
+            steps = publishing_step(placement), training_step(placement, config.optimizer), evaluation_step(placement)
+            scripts[own.stage, own.model.rank] = [call for step in steps for call in _build(step, placement)]
     met = play(
         [scripts[own.stage, own.model.rank] for own in rings],
         [{ring.name: ring for ring in own.shared()} for own in rings],
@@ -50,14 +50,14 @@ def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
     yield f"Dry run passed: {met:,} collectives pair up, and the schedule cannot deadlock with blocking sends."
 
 
-def _build(step: Step, worker: Worker) -> list[Collective]:
+def _build(step: Step, placement: Placement) -> list[Collective]:
     """Lower the step for its device, and return its collectives in the order in which they would run."""
-    names = {ring.id: ring.name for ring in worker.rings.shared()}
+    names = {ring.id: ring.name for ring in placement.rings.shared()}
     calls: dict[str, list[Collective]] = {job: [] for job in step.graph.jobs}
     for op in step.graph.ops:
         if call := collectives.describe(op):
             calls[step.graph.jobs[op.chunk_id]].append(
                 Collective(call.kind, names[call.ring_id], call.shape, call.dtype)
             )
-    lowering.lower(step.graph, worker.device)
+    lowering.lower(step.graph, placement.device)
     return [call for task in step.order for call in calls[task.name]]

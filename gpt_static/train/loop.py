@@ -14,57 +14,57 @@ from gpt_static.model.table import RandomWeights
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
 from gpt_static.program.engine import Engine
-from gpt_static.program.worker import Worker
-from gpt_static.train.agreement import check_same_job, check_shared_folder, verify_together
-from gpt_static.train.console import Console
-from gpt_static.train.job import Job
-from gpt_static.train.metrics import Metrics
-from gpt_static.train.patience import patiently
-from gpt_static.train.profiling import Profiler
+from gpt_static.program.placement import Placement
+from gpt_static.train.inputs import RunInputs
 from gpt_static.train.records import EvaluationRecord, TrainRecord
+from gpt_static.train.report.console import Console
+from gpt_static.train.report.metrics import Metrics
+from gpt_static.train.report.profiling import Profiler
+from gpt_static.train.report.summary import describe_run
 from gpt_static.train.resume import find_resume_point
 from gpt_static.train.run_config import resolved_flags, save_run_config
 from gpt_static.train.saver import Saver
-from gpt_static.train.signals import StopSignals
-from gpt_static.train.summary import describe_run
 from gpt_static.train.trainer import Trainer
+from gpt_static.train.workers.agreement import check_same_inputs, check_shared_folder, verify_together
+from gpt_static.train.workers.patience import patiently
+from gpt_static.train.workers.signals import StopSignals
 
 TEST_FACTOR = 10
 
 
 class Run:
-    def __init__(self, job: Job, peers: Peers, resources: ExitStack) -> None:
-        config = job.config
+    def __init__(self, inputs: RunInputs, peers: Peers, resources: ExitStack) -> None:
+        config = inputs.config
         output_dir = config.files.output_dir
         device = peers.device
-        strategy = make_strategy(job.layout, config.parallel, config.hardware, device)
+        strategy = make_strategy(inputs.layout, config.parallel, config.hardware, device)
         rings = Topology(strategy.layout).rings(join(strategy.fleet))
         self._signals = resources.enter_context(StopSignals())
         self._peers = peers
-        check_same_job(job, peers)
+        check_same_inputs(inputs, peers)
         check_shared_folder(output_dir, peers)
-        resume = find_resume_point(job, partial(verify_together, peers))
+        resume = find_resume_point(inputs, partial(verify_together, peers))
         peers.connect(rings.shared())
-        worker = Worker(job.model, job.seq_len, strategy, rings, device)
+        worker = Placement(inputs.model, inputs.seq_len, strategy, rings, device)
         self._engine = Engine(worker, config.optimizer, config.loop.seed)
         self._console = Console(silent=not peers.is_first, logging_freq=config.loop.logging_freq, workers=peers.size)
-        for line in describe_run(job, strategy, device):
+        for line in describe_run(inputs, strategy, device):
             self._console.say(line)
 
         for step, cause in resume.passed_over.items():
             self._console.warn(f"Passing over model_{step}, which is kept. {cause}")
-        progress = self._load(job, resume.checkpoint)
+        progress = self._load(inputs, resume.checkpoint)
         _write_programs(self._engine, output_dir, peers.rank)
 
         self._options = config.loop
-        self._trainer = Trainer(job, self._engine, peers, progress)
-        saver = Saver(job, self._engine.state, peers, self._console, list(resume.passed_over))
+        self._trainer = Trainer(inputs, self._engine, peers, progress)
+        saver = Saver(inputs, self._engine.state, peers, self._console, list(resume.passed_over))
         self._saver = resources.enter_context(closing(saver))
-        self._profiler = Profiler(job.profiler, output_dir, peers.rank, device, self._console)
+        self._profiler = Profiler(inputs.profiler, output_dir, peers.rank, device, self._console)
         self._metrics = patiently(
             peers,
             "reading the run's metrics",
-            lambda: resources.enter_context(closing(_open_records(job, progress.step))) if peers.is_first else None,
+            lambda: resources.enter_context(closing(_open_records(inputs, progress.step))) if peers.is_first else None,
         )
 
     def train(self) -> None:
@@ -95,15 +95,15 @@ class Run:
         if not traced:
             self._report(trainer.evaluate("test", TEST_FACTOR * eval_iters))
 
-    def _load(self, job: Job, resumed: NativeCheckpoint | None) -> Progress:
+    def _load(self, inputs: RunInputs, resumed: NativeCheckpoint | None) -> Progress:
         if resumed and resumed.manifest.progress:
             self._console.say(f"Resuming from {resumed.folder}")
             self._fill(resumed, moments=True)
             return resumed.manifest.progress
-        weights, updates = job.origin.weights, job.origin.adam_updates
+        weights, updates = inputs.origin.weights, inputs.origin.adam_updates
         if updates is not None:
             self._console.say(f"Going on with the checkpoint's Adam state, after {updates:,} updates")
-        self._fill(weights or RandomWeights(job.model, job.config.loop.seed), moments=updates is not None)
+        self._fill(weights or RandomWeights(inputs.model, inputs.config.loop.seed), moments=updates is not None)
         return Progress(updates=updates or 0)
 
     def _fill(self, source: TensorSource, *, moments: bool) -> None:
@@ -128,9 +128,9 @@ class Run:
             self._metrics.add(record)
 
 
-def _open_records(job: Job, step: int) -> Metrics:
-    save_run_config(job)
-    return Metrics(job.config.files.output_dir, step, job.config.loop.report_to, resolved_flags(job))
+def _open_records(inputs: RunInputs, step: int) -> Metrics:
+    save_run_config(inputs)
+    return Metrics(inputs.config.files.output_dir, step, inputs.config.loop.report_to, resolved_flags(inputs))
 
 
 def _write_programs(engine: Engine, output_dir: Path, rank: int) -> None:

@@ -12,7 +12,7 @@ from gpt_static.checkpoint.tensors import check_shapes
 from gpt_static.config.model import read_model_config
 from gpt_static.errors import InputError
 from gpt_static.model.families import build_model
-from gpt_static.train.job import Job
+from gpt_static.train.inputs import RunInputs
 
 _ELSEWHERE = "use another --output_dir"
 _FLAGS = ("split", "max_seq_len", "seed")
@@ -25,9 +25,9 @@ class ResumePoint:
     """The steps of newer checkpoints that cannot be resumed, and why."""
 
 
-def find_resume_point(job: Job, verify: Callable[[NativeCheckpoint], None] = lambda _: None) -> ResumePoint:
+def find_resume_point(inputs: RunInputs, verify: Callable[[NativeCheckpoint], None] = lambda _: None) -> ResumePoint:
     """`verify` reads a checkpoint's tensors, and raises `InputError` on every worker if any finds damage."""
-    files = job.config.files
+    files = inputs.config.files
     steps = saved_steps(files.output_dir)
     if files.resume == "never" and steps:
         raise InputError(
@@ -42,7 +42,7 @@ def find_resume_point(job: Job, verify: Callable[[NativeCheckpoint], None] = lam
                 f"--resume names {folder}, but {files.output_dir} already goes up to model_{steps[-1]}. "
                 f"To branch off without mixing two runs, {_ELSEWHERE}."
             )
-        _check_fit(checkpoint, job)
+        _check_fit(checkpoint, inputs)
         verify(checkpoint)
         return ResumePoint(checkpoint)
     passed_over = {}
@@ -55,7 +55,7 @@ def find_resume_point(job: Job, verify: Callable[[NativeCheckpoint], None] = lam
         except InputError as error:
             passed_over[step] = str(error)
         else:
-            _check_fit(checkpoint, job)
+            _check_fit(checkpoint, inputs)
             return ResumePoint(checkpoint, passed_over)
     if steps:
         raise InputError(
@@ -75,17 +75,17 @@ def _open(folder: Path) -> NativeCheckpoint:
     return checkpoint
 
 
-def _check_fit(checkpoint: NativeCheckpoint, job: Job) -> None:
+def _check_fit(checkpoint: NativeCheckpoint, inputs: RunInputs) -> None:
     folder, progress, stream = checkpoint.folder, checkpoint.manifest.progress, checkpoint.manifest.stream
     assert progress and stream
     then = read_model_config(folder).architecture() | dataclasses.asdict(stream)
-    now = job.model.config.architecture() | dataclasses.asdict(job.stream)
+    now = inputs.model.config.architecture() | dataclasses.asdict(inputs.stream)
     labels = {"fingerprint": "the data's fingerprint (--input_dir)", **{name: f"--{name}" for name in _FLAGS}}
     changes = [f"{labels.get(key, key)} was {then[key]} and is now {now[key]}" for key in now if then[key] != now[key]]
     if changes:
         raise InputError(f"Cannot resume from {folder}: {'; '.join(changes)}. Change it back, or {_ELSEWHERE}.")
-    if progress.step > job.config.loop.max_steps:
+    if progress.step > inputs.config.loop.max_steps:
         raise InputError(
-            f"{folder} is at step {progress.step}, past --max_steps {job.config.loop.max_steps}. "
+            f"{folder} is at step {progress.step}, past --max_steps {inputs.config.loop.max_steps}. "
             f"Raise that, or {_ELSEWHERE}."
         )

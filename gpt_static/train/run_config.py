@@ -3,16 +3,16 @@
 from gpt_static.config.file import flags_as_yaml
 from gpt_static.config.options import to_values
 from gpt_static.files import atomic_file, unused_name
-from gpt_static.train.job import Job
+from gpt_static.train.inputs import RunInputs
 
 RUN_CONFIG = "train_config.yaml"
 
 
-def resolved_flags(job: Job) -> dict[str, object]:
+def resolved_flags(inputs: RunInputs) -> dict[str, object]:
     """Every flag, with what the model, the data and the number of workers decided filled in."""
-    model, layout = job.model.config, job.layout
-    values = to_values(job.config) | {
-        "max_seq_len": job.seq_len,
+    model, layout = inputs.model.config, inputs.layout
+    values = to_values(inputs.config) | {
+        "max_seq_len": inputs.seq_len,
         "dp_degree": layout.dp,
         "micro_batch_size": layout.micro_batch_size,
         "global_batch_size": layout.global_batch_size,
@@ -22,9 +22,9 @@ def resolved_flags(job: Job) -> dict[str, object]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def save_run_config(job: Job) -> None:
+def save_run_config(inputs: RunInputs) -> None:
     """An earlier one that differs is kept, under a numbered name."""
-    path, content = job.config.files.output_dir / RUN_CONFIG, flags_as_yaml(resolved_flags(job))
+    path, content = inputs.config.files.output_dir / RUN_CONFIG, flags_as_yaml(resolved_flags(inputs))
     if path.exists() and path.read_bytes() == content:
         return
     with atomic_file(path) as stream:

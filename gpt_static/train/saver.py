@@ -20,9 +20,9 @@ from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.errors import RunError
 from gpt_static.files import sync, unused_name, write_json
 from gpt_static.program.state import State
-from gpt_static.train.console import Console
-from gpt_static.train.job import Job
-from gpt_static.train.patience import patiently
+from gpt_static.train.inputs import RunInputs
+from gpt_static.train.report.console import Console
+from gpt_static.train.workers.patience import patiently
 
 STAGING, _REMOVING = ".checkpoint.partial", ".checkpoint.removing"
 _DONE, _WRITING, _FAILED = range(3)
@@ -37,11 +37,13 @@ class _Pending:
 class Saver:
     """Every worker writes into a hidden folder, which the first then renames. All call the same methods together."""
 
-    def __init__(self, job: Job, state: State, peers: Peers, console: Console, passed_over: Sequence[int]) -> None:
+    def __init__(
+        self, inputs: RunInputs, state: State, peers: Peers, console: Console, passed_over: Sequence[int]
+    ) -> None:
         """`passed_over` are the steps of checkpoints that could not be resumed. They are never removed."""
-        self._job, self._peers, self._console = job, peers, console
-        self._state, self._moments = state, not job.config.loop.save_only_model
-        self._output_dir = job.config.files.output_dir
+        self._inputs, self._peers, self._console = inputs, peers, console
+        self._state, self._moments = state, not inputs.config.loop.save_only_model
+        self._output_dir = inputs.config.files.output_dir
         self._staging = self._output_dir / STAGING
         self._passed_over = set(passed_over)
         self._writer = ThreadPoolExecutor(1)
@@ -107,11 +109,11 @@ class Saver:
             shutil.rmtree(self._output_dir / leftover, ignore_errors=True)
 
     def _publish(self, folder: Path, progress: Progress) -> None:
-        job = self._job
-        write_json(self._staging / "config.json", job.model.config.to_json())
-        if job.tokenizer:
-            job.tokenizer.save(self._staging)
-        state = (None, None) if job.config.loop.save_only_model else (progress, job.stream)
+        inputs = self._inputs
+        write_json(self._staging / "config.json", inputs.model.config.to_json())
+        if inputs.tokenizer:
+            inputs.tokenizer.save(self._staging)
+        state = (None, None) if inputs.config.loop.save_only_model else (progress, inputs.stream)
         native.write_manifest(self._staging, self._peers.size, *state)
         sync(self._staging)
         if folder.exists():
@@ -122,7 +124,7 @@ class Saver:
         self._remove_old(progress.step)
 
     def _remove_old(self, newest: int) -> None:
-        limit = self._job.config.loop.save_total_limit
+        limit = self._inputs.config.loop.save_total_limit
         steps = [step for step in saved_steps(self._output_dir) if step <= newest and step not in self._passed_over]
         for step in steps[:-limit] if limit else ():
             # Under another name first, so that a kill leaves no half of a checkpoint behind.

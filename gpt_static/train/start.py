@@ -10,13 +10,13 @@ from pathlib import Path
 import filelock
 
 from gpt_static.backend.process import start_paddle
-from gpt_static.checkpoint.origin import Origin
 from gpt_static.config.train import TrainConfig
 from gpt_static.errors import InputError, RunError
-from gpt_static.train.dashboards import check_installed
-from gpt_static.train.job import Job, open_job, open_origin
-from gpt_static.train.launch import launch
+from gpt_static.interchange.origin import Origin
+from gpt_static.train.inputs import RunInputs, open_inputs, open_origin
+from gpt_static.train.report.dashboards import check_installed
 from gpt_static.train.resume import find_resume_point
+from gpt_static.train.workers.launch import launch
 
 _WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES)
 
@@ -33,15 +33,15 @@ def train(config: TrainConfig) -> None:
     prepare = partial(_prepare, config, workers, open_origin(config, workers))
     # Without a launcher, what can be refused without reading tensors is refused before Paddle loads. Under one, the
     # workers meet first, so that they can wait for one that is slow to open its data.
-    job = prepare() if workers is None else None
-    if job and (job.layout.workers > 1 or config.loop.max_restarts):
+    inputs = prepare() if workers is None else None
+    if inputs and (inputs.layout.workers > 1 or config.loop.max_restarts):
         with _sole_use(output_dir):
             pass  # The first worker will hold it.
-        launch(job.config, job.layout.workers)
+        launch(inputs.config, inputs.layout.workers)
         return
     try:
         with ExitStack() as resources:
-            _work(config, lambda: job or prepare(), resources)
+            _work(config, lambda: inputs or prepare(), resources)
     except OSError as error:
         if error.errno not in _WRITE_FAILURES:
             raise
@@ -51,31 +51,31 @@ def train(config: TrainConfig) -> None:
         ) from error
 
 
-def _prepare(config: TrainConfig, workers: int | None, origin: Origin) -> Job:
+def _prepare(config: TrainConfig, workers: int | None, origin: Origin) -> RunInputs:
     check_installed(config.loop.report_to)
-    job = open_job(config, workers, origin)
-    find_resume_point(job)
+    inputs = open_inputs(config, workers, origin)
+    find_resume_point(inputs)
     _make_folder(config.files.output_dir)
-    return job
+    return inputs
 
 
-def _work(config: TrainConfig, prepare: Callable[[], Job], resources: ExitStack) -> None:
+def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: ExitStack) -> None:
     start_paddle(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
     # These import Paddle, which must come after its settings.
     from gpt_static.backend.device import open_device
     from gpt_static.backend.peers import Peers
     from gpt_static.train.loop import Run
-    from gpt_static.train.patience import patiently
+    from gpt_static.train.workers.patience import patiently
 
     device = open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
     peers = Peers(device, config.parallel.comm_timeout)
     resources.enter_context(peers.naming_failures())
 
-    def claim() -> Job:
-        job = prepare()
+    def claim() -> RunInputs:
+        inputs = prepare()
         if peers.is_first:
             resources.enter_context(_sole_use(config.files.output_dir))
-        return job
+        return inputs
 
     Run(patiently(peers, "opening the data", claim), peers, resources).train()
 

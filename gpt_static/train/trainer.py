@@ -15,28 +15,28 @@ from gpt_static.data.blend import Blend
 from gpt_static.data.samples import Samples
 from gpt_static.errors import RunError
 from gpt_static.program.engine import Engine, Report, StepSettings
-from gpt_static.train.job import Job
+from gpt_static.train.inputs import RunInputs
 from gpt_static.train.learning_rate import learning_rate
 from gpt_static.train.loss_scale import LossScaler
-from gpt_static.train.patience import patiently
 from gpt_static.train.records import EvaluationRecord, Pace, TrainRecord
+from gpt_static.train.workers.patience import patiently
 
 MAX_SKIPS = 10
 """Skipped updates in a row that end a run. Those that a lower loss scale may cure do not count."""
 
 
 class Trainer:
-    def __init__(self, job: Job, engine: Engine, peers: Peers, progress: Progress) -> None:
+    def __init__(self, inputs: RunInputs, engine: Engine, peers: Peers, progress: Progress) -> None:
         self.progress = progress
-        self._job = job
+        self._inputs = inputs
         self._engine = engine
         self._peers = peers
-        self._scaler = LossScaler.of(engine.worker.strategy)
+        self._scaler = LossScaler.of(engine.placement.strategy)
         self._skips = 0
-        self._token_flops = job.model.token_flops(job.seq_len)
+        self._token_flops = inputs.model.token_flops(inputs.seq_len)
 
     def advance(self) -> tuple[TrainRecord, Pace]:
-        job, before, samples = self._job, self.progress, self._job.splits.train
+        inputs, before, samples = self._inputs, self.progress, self._inputs.splits.train
         assert samples is not None
         if self._skips >= MAX_SKIPS:
             raise RunError(
@@ -47,15 +47,15 @@ class Trainer:
         batch = self._batch(samples, before.consumed_samples)
         read = time.perf_counter()
         rate = learning_rate(
-            job.config.optimizer, job.config.loop.max_steps, before.step + 1, job.layout.global_batch_size
+            inputs.config.optimizer, inputs.config.loop.max_steps, before.step + 1, inputs.layout.global_batch_size
         )
         scale = self._scaler.scale(before) if self._scaler else None
         with self._peers.watching(f"step {before.step + 1}"):
             report = self._engine.train(batch, StepSettings(before.step + 1, before.updates + 1, rate, scale or 1.0))
         seconds = time.perf_counter() - started
 
-        size = job.layout.global_batch_size
-        tokens = size * job.seq_len
+        size = inputs.layout.global_batch_size
+        tokens = size * inputs.seq_len
         curable = self._scaler is not None and self._scaler.can_back_off(before)
         self._skips = self._skips + (not curable) if report.skipped else 0
         self.progress = after = replace(
@@ -74,7 +74,7 @@ class Trainer:
 
     def evaluate(self, split: Literal["valid", "test"], batches: int) -> EvaluationRecord | None:
         """Each dataset gets its share of the batches, at least one. The loss is their mean, weighted as in training."""
-        blend: Blend | None = getattr(self._job.splits, split)
+        blend: Blend | None = getattr(self._inputs.splits, split)
         if blend is None or not batches:
             return None
         scores = {
@@ -87,7 +87,7 @@ class Trainer:
 
     def _score(self, samples: Samples, batches: int) -> Report:
         """On the first samples: the same ones each time, and none twice."""
-        size = self._job.layout.global_batch_size
+        size = self._inputs.layout.global_batch_size
         count = min(batches * size, samples.samples_per_epoch)
         reports = []
         for first in range(0, count, size):
@@ -98,9 +98,9 @@ class Trainer:
 
     def _batch(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Batch:
         """This replica's share of the global batch from sample `first`. Samples from `limit` on are masked."""
-        layout, model = self._job.layout, self._job.model.config
+        layout, model = self._inputs.layout, self._inputs.model.config
         share = layout.global_batch_size // layout.replicas
-        start = first + self._engine.worker.rings.replica * share
+        start = first + self._engine.placement.rings.replica * share
         indices = np.arange(start, start + share)
         # The first batch of an epoch builds its index.
         windows = patiently(self._peers, "reading samples", partial(samples.windows, indices))

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from paddle import _C_ops
 
-from gpt_static.backend import fusion, native, ops
+from gpt_static.backend import fusion, kernels, ops
 from gpt_static.backend.backward import Tape, differentiate
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Variable
 from gpt_static.backend.memory import Memory
-from gpt_static.backend.plan import Plan, cut
+from gpt_static.backend.runner import Runner, cut
 from tests.backend import oracles
 from tests.backend.oracles import DTYPES, assert_close
 
@@ -20,7 +20,7 @@ class Bench:
     """A program whose variables start with random values, exact in every dtype."""
 
     def __init__(self):
-        native.load_kernels()
+        kernels.load_kernels()
         self.graph, self.before, self.feed, self.fused = Graph(), {}, {}, []
         self._memory, self._flat = Memory(Device("cpu")), {}
 
@@ -47,7 +47,7 @@ class Bench:
         self.fused = [op.name().removeprefix("custom_op.") for op in self.graph.ops if "custom_op" in op.name()]
         for name, flat in self._flat.items():
             self._memory.write(flat, self.before[name])
-        Plan(cut(self.graph, self._memory.place), [(job, 0) for job in self.graph.jobs], self._memory).run(self.feed)
+        Runner(cut(self.graph, self._memory.place), [(job, 0) for job in self.graph.jobs], self._memory).run(self.feed)
         return {name: self._memory.read(flat).reshape(self.before[name].shape) for name, flat in self._flat.items()}
 
 

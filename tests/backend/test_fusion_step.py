@@ -9,12 +9,12 @@ from gpt_static.config.layout import Layout
 from gpt_static.config.model import ModelConfig
 from gpt_static.config.train import DeviceOptions, OptimizerOptions, ParallelOptions
 from gpt_static.data.batches import make_batch
-from gpt_static.model.gpt import gpt
+from gpt_static.model.families.gpt import gpt
 from gpt_static.model.table import RandomWeights
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
 from gpt_static.program.engine import Engine, StepSettings
-from gpt_static.program.worker import Worker
+from gpt_static.program.placement import Placement
 from tests.backend.oracles import assert_close
 
 SEQ = 17
@@ -30,7 +30,7 @@ def train(recompute):
     strategy = make_strategy(layout, ParallelOptions(use_recompute=recompute), DeviceOptions(), device)
     # With a tiny epsilon, Adam would blow up the rounding noise in gradients that are zero.
     optimizer = OptimizerOptions(grad_clip=0.5, weight_decay=0.1, adam_epsilon=1e-2)
-    engine = Engine(Worker(model, SEQ, strategy, Topology(layout).rings(0), device), optimizer, seed=1)
+    engine = Engine(Placement(model, SEQ, strategy, Topology(layout).rings(0), device), optimizer, seed=1)
     engine.load(RandomWeights(model, 1))
     batch = make_batch(np.random.default_rng(0).integers(0, 67, (6, SEQ + 1)), 5, 67)
     reports = [engine.train(batch, StepSettings(step, step, 0.01)) for step in (1, 2)]

@@ -5,14 +5,14 @@ import paddle
 import pytest
 from paddle import _C_ops
 
-from gpt_static.backend import native
+from gpt_static.backend import kernels
 from tests.backend import oracles
 from tests.backend.oracles import DTYPES, assert_close, random_tensor, wide
 
 
 @pytest.fixture(autouse=True)
 def _kernels():
-    native.load_kernels()
+    kernels.load_kernels()
 
 
 def attend(q, k, v, causal=True, rate=0.0, seed=None, mask=None):

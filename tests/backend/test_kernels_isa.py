@@ -7,22 +7,22 @@ from pathlib import Path
 
 import pytest
 
-from gpt_static.backend import native
+from gpt_static.backend import kernels
 from gpt_static.errors import InputError
 
 HERE = Path(__file__).parent
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", native.INSTRUCTION_SETS)
+@pytest.mark.parametrize("name", kernels.INSTRUCTION_SETS)
 def test_kernel_tests_pass_on(name):
-    if name not in native.supported_instruction_sets():
+    if name not in kernels.supported_instruction_sets():
         pytest.skip(f"this CPU lacks {name}")
-    if name == native.instruction_set():
+    if name == kernels.instruction_set():
         pytest.skip(f"the other tests of this run use {name}")
     files = [HERE / f"test_{name}.py" for name in ("kernels", "kernels_attention", "kernels_llama", "fusion")]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
-    environment = os.environ | {native.ISA_VARIABLE: name}
+    environment = os.environ | {kernels.ISA_VARIABLE: name}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -30,11 +30,11 @@ def test_kernel_tests_pass_on(name):
 @pytest.fixture
 def choose(monkeypatch):
     """What instruction_set() would say in a new process, on a CPU without AVX-512."""
-    monkeypatch.setattr(native, "supported_instruction_sets", lambda: ["avx2", "portable"])
+    monkeypatch.setattr(kernels, "supported_instruction_sets", lambda: ["avx2", "portable"])
 
     def choose(name):
-        monkeypatch.setenv(native.ISA_VARIABLE, name)
-        return native.instruction_set.__wrapped__()
+        monkeypatch.setenv(kernels.ISA_VARIABLE, name)
+        return kernels.instruction_set.__wrapped__()
 
     return choose
 

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from gpt_static.backend import llama_ops, native
+from gpt_static.backend import kernels, layer_ops
 from tests.backend.oracles import DTYPES, assert_close, random_tensor, wide
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
@@ -12,13 +12,13 @@ pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
 @pytest.fixture(autouse=True)
 def _kernels():
-    native.load_kernels()
+    kernels.load_kernels()
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (70, 16), (201, 131)])
 def test_rms_norm(shape, dtype):
     x, dy, weight = random_tensor(shape, dtype), random_tensor(shape, dtype, 1), random_tensor(shape[1:], dtype, 2)
-    y = llama_ops.rms_norm(x, weight, 1e-3)
+    y = layer_ops.rms_norm(x, weight, 1e-3)
     root = np.sqrt((wide(x) ** 2).mean(-1, keepdims=True) + 1e-3)
     unit, scaled = wide(x) / root, wide(dy) * wide(weight)
     dx, dweight = paddle.grad([y], [x, weight], [dy.detach()])
@@ -31,7 +31,7 @@ def test_rms_norm(shape, dtype):
 def test_swiglu(spread, dtype):
     gate = random_tensor((201, 131), dtype, spread=spread)
     up, dy = random_tensor((201, 131), dtype, 1), random_tensor((201, 131), dtype, 2)
-    y, s = llama_ops.swiglu(gate, up), 1 / (1 + np.exp(-wide(gate)))
+    y, s = layer_ops.swiglu(gate, up), 1 / (1 + np.exp(-wide(gate)))
     dgate, dup = paddle.grad([y], [gate, up], [dy.detach()])
     assert_close(y, wide(gate) * s * wide(up), dtype)
     assert_close(dgate, wide(dy) * wide(up) * s * (1 + wide(gate) * (1 - s)), dtype)
@@ -41,7 +41,7 @@ def test_swiglu(spread, dtype):
 @pytest.mark.parametrize("shape", [(1, 2, 1, 2), (3, 70, 5, 42), (2, 9, 2, 64)])
 def test_rotary_positions(shape, dtype):
     x, dy, half = random_tensor(shape, dtype), random_tensor(shape, dtype, 1), shape[3] // 2
-    angles = llama_ops.angles(paddle.arange(shape[1]), shape[3], 100.0, dtype)
+    angles = layer_ops.angles(paddle.arange(shape[1]), shape[3], 100.0, dtype)
     turn = (wide(angles.cos) + 1j * wide(angles.sin))[..., :half]
     exact = np.exp(1j * np.outer(np.arange(shape[1]), 100.0 ** (-np.arange(half) / half)))
     np.testing.assert_allclose(turn[0, :, 0], exact, atol=1e-5 if dtype == "float32" else 2**-8)
@@ -50,6 +50,6 @@ def test_rotary_positions(shape, dtype):
         pairs = (values[..., :half] + 1j * values[..., half:]) * by
         return np.concatenate([pairs.real, pairs.imag], axis=-1)
 
-    y = llama_ops.rotate(x, angles)
+    y = layer_ops.rotate(x, angles)
     assert_close(y, turned(wide(x), turn), dtype)
     assert_close(paddle.grad([y], [x], [dy.detach()])[0], turned(wide(dy), turn.conj()), dtype)

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt_static.checkpoint.origin import open_model
 from gpt_static.checkpoint.tensors import check_shapes
 from gpt_static.errors import InputError
+from gpt_static.interchange.origin import open_model
 from gpt_static.model.families import build_model
 from tests.support.runs import DATA, tensors_of
 

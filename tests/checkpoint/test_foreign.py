@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from gpt_static.checkpoint.boxes import Box
-from gpt_static.checkpoint.origin import open_model, open_pretrained
-from gpt_static.checkpoint.renaming import Exported, Imported, Names, Rule
-from gpt_static.checkpoint.safetensors_file import read_safetensors, write_safetensors
 from gpt_static.errors import InputError
+from gpt_static.interchange.files.safetensors_file import read_safetensors, write_safetensors
+from gpt_static.interchange.origin import open_model, open_pretrained
+from gpt_static.interchange.renaming import Exported, Imported, Names, Rule
 from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from tests.support.runs import DATA, tensors_of, write_model
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from gpt_static.checkpoint.origin import open_model
 from gpt_static.config.convert import ConvertConfig
-from gpt_static.convert.conversion import convert
+from gpt_static.interchange.conversion import convert
+from gpt_static.interchange.origin import open_model
 from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from tests.support.peers import run_peer
 from tests.support.runs import DATA, Workspace, tensors_of

@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt_static.data.tokenizer import load_tokenizer
 from gpt_static.errors import InputError
+from gpt_static.tokenizer.loading import load_tokenizer
 
 
 @pytest.fixture(scope="session")

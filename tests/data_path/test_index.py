@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt_static.data import _index, npy_format
+from gpt_static.data import _index
 from gpt_static.data.batches import make_batch
+from gpt_static.data.formats import npy_format
 
 MASK = 2**64 - 1
 KEYS = st.integers(0, MASK)

@@ -10,10 +10,10 @@ import pytest
 from gpt_static.cli import prepare as command
 from gpt_static.config.options import from_values
 from gpt_static.config.prepare import PrepareConfig
-from gpt_static.data import text_file
 from gpt_static.data.corpus import open_corpus
-from gpt_static.data.prepare import prepare
 from gpt_static.errors import InputError
+from gpt_static.prepare import text_file
+from gpt_static.prepare.pipeline import prepare
 
 GOOD = '{"text": "a"}\n'
 

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from gpt_static.data import formats
+from gpt_static.data.formats import dataset
 from gpt_static.data.samples import Samples
 
 # Documents 1 and 4 are short, and lie across token 2^31 and token 2^32.
@@ -35,7 +35,7 @@ def write_sparse(prefix, impl):
 @pytest.mark.parametrize("impl", ["npy", "mmap", "lazy"])
 def test_samples_are_read_across_two_to_the_31_and_32(tmp_path, impl):
     write_sparse(tmp_path / "x", impl)
-    store, _ = formats.read(str(tmp_path / "x"))
+    store, _ = dataset.read(str(tmp_path / "x"))
     assert store.tokens == 2**32 + 3
     for document, marks in MARKED.items():
         assert Samples(store.document_range(document, document + 1), 4, 0).windows(np.array([0])).tolist() == [marks]

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.corpus import open_corpus
-from gpt_static.data.prepare import prepare
-from gpt_static.data.sources.json_records import spread_records
-from gpt_static.data.sources.listing import list_files
 from gpt_static.errors import InputError
+from gpt_static.prepare.json_records import spread_records
+from gpt_static.prepare.listing import list_files
+from gpt_static.prepare.pipeline import prepare
 
 TEXTS = ["one", "深度\n学习", 'a "b" ]']
 RECORDS = [{"text": text, "meta": {"n": [1]}} for text in TEXTS]

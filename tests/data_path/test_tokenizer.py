@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from gpt_static.data.corpus import open_corpus
-from gpt_static.data.tokenizer import load_tokenizer
 from gpt_static.errors import InputError
+from gpt_static.tokenizer.loading import load_tokenizer
 
 
 def test_gpt2_gives_paddlenlps_ids(gpt2, tokens_dir):

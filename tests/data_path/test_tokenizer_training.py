@@ -8,10 +8,10 @@ import rustbpe
 
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.corpus import open_corpus
-from gpt_static.data.prepare import prepare
-from gpt_static.data.tokenizer import load_tokenizer
-from gpt_static.data.tokenizer_training import _WORDS
 from gpt_static.errors import InputError
+from gpt_static.prepare.pipeline import prepare
+from gpt_static.tokenizer.loading import load_tokenizer
+from gpt_static.tokenizer.training import _WORDS
 from tests.support.peers import run_peer
 
 WORDS = ["深度", "学习", "模型", "训练", "今天", "天气", "很好", "。", "，", " rain", " paper", "aaaa", " 2024", "'s"]

@@ -9,9 +9,9 @@ from gpt_static.checkpoint.boxes import Box
 from gpt_static.checkpoint.native import write_manifest, write_pieces
 from gpt_static.checkpoint.tensors import Piece
 from gpt_static.config.model import ModelConfig
-from gpt_static.data.tokenizer import ByteTokenizer
 from gpt_static.model.families import build_model
 from gpt_static.selfcheck.reference_gpt import ReferenceGPT
+from gpt_static.tokenizer.loading import ByteTokenizer
 
 # Bytes, with a vocabulary that is padded far past the tokenizer's 257.
 CONFIG = ModelConfig(400, 36, 2, 3, 100, 20, scale_qk_coeff=2.0)

@@ -8,7 +8,7 @@ from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Variable
 from gpt_static.backend.lowering import load_libraries, lower
 from gpt_static.backend.memory import Memory
-from gpt_static.backend.plan import Plan
+from gpt_static.backend.runner import Runner
 from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.inference.cache import MASK, Cache, CachedAttention, causal_mask
 from gpt_static.inference.decoder import Decoder
@@ -62,7 +62,7 @@ def test_query_heads_may_share_keys(device):
         past = CachedAttention(graph, cache, graph.data("positions", [-1], "int64"), device)
         mixed = past.attend(*(graph.data(name, [1, -1, count, 8], "float32") for name, count in heads.items()))
         ops.store(ops.vary(graph.variable(output), axis=1), mixed)
-    plan = Plan(lower(graph, device), [("attend", 0)], memory)
+    plan = Runner(lower(graph, device), [("attend", 0)], memory)
 
     random = np.random.default_rng(0)
     q, k, v = (random.standard_normal((1, 7, count, 8), np.float32) for count in heads.values())

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt_static.config.generate import SamplingOptions
-from gpt_static.data.tokenizer import ByteTokenizer
 from gpt_static.errors import RunError
 from gpt_static.inference.generation import decode_stream
 from gpt_static.inference.sampling import choose
+from gpt_static.tokenizer.loading import ByteTokenizer
 
 
 @pytest.mark.parametrize(

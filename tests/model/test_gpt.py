@@ -6,7 +6,7 @@ import pytest
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.config.model import ModelConfig
 from gpt_static.config.presets import PRESETS
-from gpt_static.model.gpt import gpt
+from gpt_static.model.families.gpt import gpt
 from gpt_static.model.table import RandomWeights
 from tests.support.runs import DATA, tensors_of
 

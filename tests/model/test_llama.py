@@ -6,14 +6,14 @@ from safetensors.numpy import load_file
 
 import gpt_static
 from gpt_static import InputError
-from gpt_static.checkpoint.origin import open_model
 from gpt_static.config.model import read_model_config
 from gpt_static.config.presets import PRESETS
-from gpt_static.data.tokenizer import HuggingFaceTokenizer
-from gpt_static.data.tokenizer_bpe import bytes_as_json
 from gpt_static.inference.generation import encode_prompt
+from gpt_static.interchange.origin import open_model
 from gpt_static.model.families import build_model
 from gpt_static.selfcheck.reference_llama import ReferenceLlama
+from gpt_static.tokenizer.bpe import bytes_as_json
+from gpt_static.tokenizer.loading import HuggingFaceTokenizer
 from tests.support.peers import run_peer
 from tests.support.runs import DATA, LLAMA, Workspace, tensors_of, write_model
 

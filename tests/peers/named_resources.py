@@ -13,10 +13,10 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 import sentencepiece  # noqa: E402
 from paddlenlp.transformers import AutoTokenizer  # noqa: E402
 
-from gpt_static.checkpoint import origin  # noqa: E402
 from gpt_static.config.convert import ConvertConfig  # noqa: E402
-from gpt_static.convert.conversion import convert  # noqa: E402
-from gpt_static.data.tokenizer import load_tokenizer  # noqa: E402
+from gpt_static.interchange import origin  # noqa: E402
+from gpt_static.interchange.conversion import convert  # noqa: E402
+from gpt_static.tokenizer.loading import load_tokenizer  # noqa: E402
 
 NAME, TEXT = "gpt-cpm-small-cn-distill", "今天天气很好 我们去公园\n明天再见"
 cache = folder / "models" / NAME

@@ -18,7 +18,7 @@ from gpt_static.planning.cost import step_cost
 from gpt_static.planning.memory import least_memory, peak_memory, stage_memory
 from gpt_static.planning.search import choices
 from gpt_static.planning.workload import Choice, Workload
-from gpt_static.program.worker import Worker
+from gpt_static.program.placement import Placement
 
 # Every bucket is a multiple of the alignment, so that nothing is padded but the vocabulary.
 MODEL = build_model(ModelConfig(1001, 256, 5, 4, 1024, 64))
@@ -33,7 +33,7 @@ def test_state_is_what_the_buckets_allocate(hardware, stage, pp, mp):
     strategy = make_strategy(layout, ParallelOptions(sharding_stage=stage or 1), hardware, Device("cpu"))
     workload = Workload(MODEL, 64, False, hardware)
     for rank in range(layout.workers):
-        worker = Worker(MODEL, 64, strategy, Topology(layout).rings(rank), Device("cpu"))
+        worker = Placement(MODEL, 64, strategy, Topology(layout).rings(rank), Device("cpu"))
         buffers = [buffer for bucket in worker.buckets for buffer in bucket.buffers()]
         allocated = sum(math.prod(each.shape) * (4 if each.dtype == "float32" else 2) for each in buffers)
         own = workload.stages(layout)[worker.rings.stage]

@@ -2,12 +2,12 @@ import shlex
 
 import pytest
 
+from gpt_static import machine
 from gpt_static.cli.main import make_parser
 from gpt_static.config.train import train_config
 from gpt_static.errors import InputError
-from gpt_static.planning import machine
 from gpt_static.train.dry_run import dry_run
-from gpt_static.train.job import open_job
+from gpt_static.train.inputs import open_inputs
 from tests.support.runs import as_arguments, run_command, write_corpus
 
 
@@ -20,7 +20,7 @@ def layout_on(tmp_path, monkeypatch):
     def open_on(gigabytes, workers=None, swap=0, **flags):
         monkeypatch.setattr(machine, "host_memory", lambda: int(gigabytes * 1e9))
         monkeypatch.setattr(machine, "swap_space", lambda: int(swap * 1e9))
-        return open_job(train_config(common | flags), workers).layout
+        return open_inputs(train_config(common | flags), workers).layout
 
     return open_on
 

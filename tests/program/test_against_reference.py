@@ -9,7 +9,7 @@ from gpt_static.backend import ops
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Variable
 from gpt_static.backend.lowering import lower
-from gpt_static.backend.plan import Plan
+from gpt_static.backend.runner import Runner
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.config.layout import Layout
 from gpt_static.config.model import ModelConfig
@@ -21,8 +21,8 @@ from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
 from gpt_static.program.engine import Engine, StepSettings
 from gpt_static.program.holders import Holders
+from gpt_static.program.placement import Placement
 from gpt_static.program.weights import Weights
-from gpt_static.program.worker import Worker
 from gpt_static.selfcheck.reference import ReferenceAdamW
 from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from gpt_static.selfcheck.reference_llama import ReferenceLlama
@@ -57,14 +57,14 @@ class NoFlashAttention(Device):
 class BasicOps(NoFlashAttention):
     """Builds what Paddle's own CPU kernels can run."""
 
-    has_llama_kernels = False
+    has_layer_kernels = False
 
 
 def start(optimizer, config=CONFIG, micro_batches=2, device=None, recompute=False):
     model, device = build_model(config), device or Device("cpu")
     layout = Layout(micro_batch_size=6 // micro_batches, micro_batches=micro_batches)
     strategy = make_strategy(layout, ParallelOptions(use_recompute=recompute), DeviceOptions(), device)
-    engine = Engine(Worker(model, SEQ, strategy, Topology(layout).rings(0), device), optimizer, seed=1)
+    engine = Engine(Placement(model, SEQ, strategy, Topology(layout).rings(0), device), optimizer, seed=1)
     weights = Arrays(model)
     engine.load(weights)
     return engine, (ReferenceLlama if config.model_type == "llama" else ReferenceGPT)(config, weights.values)
@@ -88,7 +88,7 @@ def assert_close(found, expected, name=""):
 @pytest.mark.parametrize("coefficient", [1.0, 2.0])
 def test_logits(coefficient):
     engine, reference = start(OptimizerOptions(), replace(CONFIG, scale_qk_coeff=coefficient), micro_batches=1)
-    worker, graph, batch = engine.worker, Graph(), batch_of(0)
+    worker, graph, batch = engine.placement, Graph(), batch_of(0)
     output = Variable("logits", (6 * SEQ * CONFIG.vocab_size,))
     engine.state.memory.allocate([output])
     with graph.job("forward"):
@@ -99,7 +99,7 @@ def test_logits(coefficient):
             )
             x = segment.forward(layers, x)
         ops.store(graph.variable(output), ops.reshape(x, output.shape))
-    Plan(lower(graph, worker.device), [("forward", 0)], engine.state.memory).run(vars(batch))
+    Runner(lower(graph, worker.device), [("forward", 0)], engine.state.memory).run(vars(batch))
     assert_close(engine.state.memory.read(output), reference.logits(batch.tokens).ravel())
 
 

@@ -12,7 +12,7 @@ start_paddle(int(os.environ["PADDLE_LOCAL_SIZE"]))
 from gpt_static.checkpoint import native  # noqa: E402
 from gpt_static.data import _index  # noqa: E402
 from gpt_static.program.state import State  # noqa: E402
-from gpt_static.train import job  # noqa: E402
+from gpt_static.train import inputs  # noqa: E402
 
 TIMEOUT = 5
 
@@ -28,6 +28,6 @@ def slow_down(owner, name):
 
 
 if os.environ["PADDLE_TRAINER_ID"] == "1":
-    for place in ((job, "open_mixture"), (State, "load"), (_index, "shuffled"), (native, "write_pieces")):
+    for place in ((inputs, "open_mixture"), (State, "load"), (_index, "shuffled"), (native, "write_pieces")):
         slow_down(*place)
 main(["train", *sys.argv[1:], f"--comm_timeout={TIMEOUT}"])

@@ -16,9 +16,9 @@ train = Engine.train
 
 
 def watched(engine, batch, settings):
-    rank = engine.worker.rings.world.rank
+    rank = engine.placement.rings.world.rank
     if os.environ.get("OVERFLOW") == f"rank {rank} step {settings.step}":
-        engine.state.memory.write(engine.worker.buckets[-1].gradient, np.array([np.inf], np.float32))
+        engine.state.memory.write(engine.placement.buckets[-1].gradient, np.array([np.inf], np.float32))
     report = train(engine, batch, settings)
     pieces = {f"{piece.name} {piece.box}": piece.values for piece in engine.state.pieces(copies=True)}
     np.savez(f"{os.environ['COPIES']}/{rank}-{settings.step}.npz", **pieces)

@@ -5,7 +5,7 @@ import pytest
 
 from gpt_static import InputError
 from gpt_static.checkpoint.native import NativeCheckpoint
-from gpt_static.checkpoint.origin import open_model
+from gpt_static.interchange.origin import open_model
 from tests.support.runs import DATA, Result, tensors_of, write_corpus, write_model
 
 

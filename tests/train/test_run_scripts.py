@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from gpt_static.checkpoint.origin import open_model
 from gpt_static.cli.main import make_parser
 from gpt_static.config.layout import choose_layout
 from gpt_static.config.train import train_config
+from gpt_static.interchange.origin import open_model
 from tests.support.runs import ROOT
 
 WORKERS = {"single_device": 1, "data_parallel_8": 8, "sharding_8": 8, "hybrid_3d_8": 8, "multi_node": 32}

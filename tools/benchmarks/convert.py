@@ -9,12 +9,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpt_static.checkpoint.origin import open_pretrained
+from gpt_static.interchange.origin import open_pretrained
 
 CONVERT = """
 import pathlib, sys
 from gpt_static.config.convert import ConvertConfig
-from gpt_static.convert.conversion import convert
+from gpt_static.interchange.conversion import convert
 convert(ConvertConfig(sys.argv[1], pathlib.Path(sys.argv[2]), sys.argv[3], weights_format="safetensors"))
 """
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from harness import Shape, Trainer, our_command, write_inputs
 
-from gpt_static.checkpoint.origin import open_model
 from gpt_static.config.layout import choose_layout
 from gpt_static.config.train import train_config
 from gpt_static.files import read_json_object, write_json
+from gpt_static.interchange.origin import open_model
 from gpt_static.model.families import build_model
-from gpt_static.planning.memory import Memory, peak_memory
+from gpt_static.planning.memory import MemoryEstimate, peak_memory
 from gpt_static.planning.workload import Choice, Workload
 
 TARGET = 0.15
@@ -34,7 +34,7 @@ CASES: list[tuple[Shape, dict[str, object]]] = [
 ]
 
 
-def compare(shape: Shape, flags: Mapping[str, object]) -> tuple[Memory, int]:
+def compare(shape: Shape, flags: Mapping[str, object]) -> tuple[MemoryEstimate, int]:
     """The plan, and the peak of two steps with a validation between them."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

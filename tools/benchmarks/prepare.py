@@ -15,14 +15,14 @@ from typing import Any
 
 import tokenizers
 
-from gpt_static.data.tokenizer import load_tokenizer
+from gpt_static.tokenizer.loading import load_tokenizer
 
 # The clock starts after the imports, and stops when the files are on the disk. Loading the tokenizer counts,
 # but from a file: how long a hub takes to answer is no part of the rate.
 PREPARE = """
 import sys, time
 from gpt_static.config.prepare import PrepareConfig
-from gpt_static.data.prepare import prepare
+from gpt_static.prepare.pipeline import prepare
 started = time.perf_counter()
 prepare(PrepareConfig((sys.argv[1],), sys.argv[2], sys.argv[3], append_eos=True))
 print(time.perf_counter() - started, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])

@@ -26,9 +26,9 @@ from gpt_static.model.table import RandomWeights  # noqa: E402
 from gpt_static.parallel.strategy import make_strategy  # noqa: E402
 from gpt_static.parallel.topology import Topology  # noqa: E402
 from gpt_static.program.engine import Engine  # noqa: E402
-from gpt_static.program.worker import Worker  # noqa: E402
-from gpt_static.train.console import Console  # noqa: E402
-from gpt_static.train.job import open_job  # noqa: E402
+from gpt_static.program.placement import Placement  # noqa: E402
+from gpt_static.train.inputs import open_inputs  # noqa: E402
+from gpt_static.train.report.console import Console  # noqa: E402
 from gpt_static.train.saver import Saver  # noqa: E402
 from gpt_static.train.trainer import Trainer  # noqa: E402
 
@@ -39,9 +39,9 @@ def measure(folder: Path, rounds: int) -> list[tuple[float, float, float]]:
     write_inputs(shape, folder)
     flags = {"model_name_or_path": folder, "input_dir": folder / "random", "output_dir": folder, "device": "cpu"}
     config = train_config(flags | {"micro_batch_size": shape.batch, "save_total_limit": 2})
-    job, device = open_job(config, None), open_device("cpu")
+    job, device = open_inputs(config, None), open_device("cpu")
     strategy, peers = make_strategy(job.layout, config.parallel, config.hardware, device), Peers(device, 60)
-    worker = Worker(job.model, job.seq_len, strategy, Topology(job.layout).rings(0), device)
+    worker = Placement(job.model, job.seq_len, strategy, Topology(job.layout).rings(0), device)
     engine = Engine(worker, config.optimizer, seed=0)
     engine.load(RandomWeights(job.model, 0))
     trainer = Trainer(job, engine, peers, Progress())

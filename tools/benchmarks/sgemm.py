@@ -7,10 +7,10 @@ FLOPS = 2 * SIZE**3
 
 
 def main() -> None:
-    from gpt_static.backend import native, process
+    from gpt_static.backend import kernels, process
 
     process.start_paddle()
-    native.load_kernels()
+    kernels.load_kernels()
     import paddle
 
     a, b = paddle.rand([SIZE, SIZE]), paddle.rand([SIZE, SIZE])

@@ -1,6 +1,6 @@
 """Peephole rewrites that swap runs of stock ops for the fused CPU ops of csrc/kernels/bind/fused.cc."""
 
-from gpt_static.backend import native
+from gpt_static.backend import kernels
 from gpt_static.backend.fusion import attention, gradients, head, linear, optimizer
 from gpt_static.backend.fusion.rewriter import Rewriter, Rule
 from gpt_static.backend.graph import Program, editing
@@ -21,7 +21,7 @@ _RULES: tuple[tuple[str, Rule], ...] = (
 
 def fuse(program: Program) -> None:
     """Rewrite `program`, whose ops run strictly in order. Only rounding changes, and no work moves between jobs."""
-    native.load_kernels()
+    kernels.load_kernels()
     with editing(program):
         for name, rule in _RULES:
             rewriter = Rewriter(program)

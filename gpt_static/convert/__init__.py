@@ -1,1 +1,0 @@
-"""Converting checkpoints between formats, without Paddle."""

@@ -1,0 +1,72 @@
+"""Every token format behind one face. A dataset is named by the prefix that its files share."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from gpt_static.data.formats import bin_format, legacy_format, npy_format
+from gpt_static.data.formats.metadata import Metadata
+from gpt_static.data.formats.token_files import Documents
+from gpt_static.data.store import TokenStore
+from gpt_static.errors import InputError
+from gpt_static.tokenizer.spec import TokenizerSpec
+
+DataImpl = Literal["npy", "mmap", "lazy"]
+SUFFIXES: tuple[str, ...] = (*npy_format.SUFFIXES, *bin_format.SUFFIXES, *legacy_format.SUFFIXES)
+
+
+def read(prefix: str) -> tuple[TokenStore, Metadata | None]:
+    """Open a dataset. It may be there in several formats only if they hold the same documents."""
+    found = [
+        (path, module.read(prefix))
+        for module in (npy_format, bin_format, legacy_format)
+        for path in _existing(prefix, module.SUFFIXES)[:1]
+    ]
+    if not found:
+        raise _no_dataset(prefix)
+    first_path, (store, _) = found[0]
+    for path, (other, _) in found[1:]:
+        if other.fingerprint() != store.fingerprint():
+            raise InputError(f"{first_path} and {path} share a prefix but hold different tokens. Rename one dataset.")
+    return store, next((metadata for _, (_, metadata) in found if metadata), None)
+
+
+def format_of(prefix: str) -> str:
+    """The format whose ids `read` returns: npy, mmap, lazy or legacy."""
+    if _existing(prefix, npy_format.SUFFIXES):
+        return "npy"
+    if _existing(prefix, bin_format.SUFFIXES):
+        return bin_format.layout_of(prefix)
+    if _existing(prefix, legacy_format.SUFFIXES):
+        return "legacy"
+    raise _no_dataset(prefix)
+
+
+def paths_of(prefix: str, data_impl: DataImpl) -> tuple[Path, ...]:
+    """The files that `write` makes, the ids first."""
+    return npy_format.paths_of(prefix) if data_impl == "npy" else bin_format.paths_of(prefix)
+
+
+def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, data_impl: DataImpl) -> None:
+    """Stream documents, each a list of sentences' ids, to `paths_of`. Files there stay until the new are complete.
+
+    A prefix that another format uses is refused before the first document is asked for.
+    """
+    own = paths_of(prefix, data_impl)
+    if others := [path for path in _existing(prefix, SUFFIXES) if path not in own]:
+        raise InputError(
+            f"{others[0]} exists, and is not of the format --data_impl {data_impl}. "
+            "Choose another --output_prefix, or delete that dataset first."
+        )
+    if data_impl == "npy":
+        npy_format.write(prefix, documents, tokenizer)
+    else:
+        bin_format.write(prefix, documents, tokenizer, data_impl)
+
+
+def _existing(prefix: str, suffixes: tuple[str, ...]) -> list[Path]:
+    return [Path(prefix + suffix) for suffix in suffixes if os.path.lexists(prefix + suffix)]
+
+
+def _no_dataset(prefix: str) -> InputError:
+    return InputError(f"No token files have the prefix {prefix}. Make them with `gpt-static prepare`.")

@@ -1,0 +1,165 @@
+"""What the token formats share: checks that name the damaged file, and streaming ids to disk."""
+
+import os
+import struct
+import tokenize
+import zipfile
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.data.formats.metadata import KEY, Metadata
+from gpt_static.data.store import Ids, TokenStore
+from gpt_static.errors import InputError
+from gpt_static.files import start_writing_back
+from gpt_static.tokenizer.spec import TokenizerSpec
+
+Documents = Iterable[Sequence[Ids]]
+FIX = "Copy the dataset's files again, or prepare the text again."
+_WRITE_TOKENS = 1 << 20
+# NumPy parses a header as Python source and trusts its shape, so damage surfaces in many forms.
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    EOFError,
+    RuntimeError,
+    SyntaxError,
+    OverflowError,
+    struct.error,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+@contextmanager
+def reading(path: Path, layout: str) -> Iterator[None]:
+    """Turn what goes wrong with `path` into a refusal. `layout` says which files make up the dataset."""
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing: a dataset is {layout}. {FIX}") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except MemoryError as error:
+        raise InputError(f"{path} is damaged, or too large for this machine's memory ({error}). {FIX}") from None
+    except _DAMAGE as error:
+        raise InputError(f"{path} is damaged or cut short ({error}). {FIX}") from None
+
+
+def load_arrays(path: Path, *starts: str) -> dict[str, NDArray[Any]]:
+    """The arrays of an .npz whose names begin with one of `starts`."""
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
+        return {name: np.asarray(archive[name]) for name in archive if name.startswith(starts)}
+
+
+def metadata_in(arrays: Mapping[str, NDArray[Any]], path: Path) -> Metadata:
+    pieces = {name: content.tobytes() for name, content in arrays.items() if name.startswith(KEY)}
+    return Metadata.from_pieces(pieces, str(path))
+
+
+def check_integers(values: NDArray[Any], source: str) -> None:
+    if values.ndim != 1 or values.dtype.kind not in "iu" or not values.dtype.isnative:
+        raise InputError(
+            f"{source} must be a flat array of little-endian integers, but is {values.dtype} of shape {values.shape}. "
+            "Prepare the text again."
+        )
+
+
+def sentence_bounds(lens: Ids, source: str) -> NDArray[np.int64]:
+    """Token offsets [sentences + 1], from tokens per sentence."""
+    check_integers(lens, source)
+    bounds = np.zeros(len(lens) + 1, np.int64)
+    bounds[1:] = lens
+    np.cumsum(bounds, out=bounds)
+    if (bounds[1:] < bounds[:-1]).any():
+        raise InputError(f"{source} holds a negative length. {FIX}")
+    return bounds
+
+
+def document_bounds(sentences: NDArray[np.int64], docs: Ids | None, source: str) -> NDArray[np.int64]:
+    """Token offsets [documents + 1], from those of the sentences and their running count per document."""
+    if docs is None:
+        return sentences
+    check_integers(docs, source)
+    count = len(sentences) - 1
+    if len(docs) == 0 or docs[0] != 0 or docs[-1] != count or (docs[1:] < docs[:-1]).any():
+        raise InputError(f"{source} must rise from 0 to the number of lengths, {count:,}. {FIX}")
+    if len(docs) == len(sentences) and (docs[1:] != docs[:-1]).all():
+        return sentences  # One sentence a document is the usual case, and needs no second copy.
+    return sentences[docs]
+
+
+def id_type(tokenizer: TokenizerSpec | None) -> np.dtype[Any]:
+    return np.dtype("<u2" if tokenizer and tokenizer.vocab_size < 65535 else "<i4")
+
+
+@dataclass(frozen=True, eq=False)
+class Written:
+    """The index of the ids that `write_ids` wrote. `offsets` [sentences + 1] counts tokens."""
+
+    lens: NDArray[np.int32]
+    offsets: NDArray[np.int64]
+    docs: NDArray[np.int64]
+    metadata: dict[str, Any]
+
+
+def write_ids(stream: IO[bytes], documents: Documents, tokenizer: TokenizerSpec | None) -> Written:
+    """Append the ids of documents, each a list of sentences, to a file that is open for reading too."""
+    dtype, start = id_type(tokenizer), stream.tell()
+    lens, docs = array("i"), array("q", [0])
+    waiting: list[Ids] = []
+    largest_id = held = 0
+
+    def flush() -> int:
+        block = np.concatenate(waiting, dtype=dtype, casting="unsafe")
+        waiting.clear()
+        stream.write(block.data)
+        start_writing_back(stream)
+        return int(block.max(initial=0))
+
+    for sentences in documents:
+        waiting += sentences
+        lens.extend(map(len, sentences))
+        docs.append(len(lens))
+        held += sum(map(len, sentences))
+        if held >= _WRITE_TOKENS:
+            largest_id, held = max(largest_id, flush()), 0
+    largest_id = max(largest_id, flush()) if waiting else largest_id
+    offsets = sentence_bounds(np.asarray(lens), "The new index")
+    if offsets[-1] == 0:
+        raise InputError("The input holds no tokens. Name files that hold text.")
+    stream.flush()
+    store = TokenStore(cast(Ids, _Unmapped(stream, dtype, start, int(offsets[-1]))), offsets[np.asarray(docs)])
+    pieces = Metadata(tokenizer, largest_id, store.fingerprint()).to_pieces()
+    metadata = {name: np.frombuffer(piece, np.uint8) for name, piece in pieces.items()}
+    return Written(np.asarray(lens), offsets, np.asarray(docs), metadata)
+
+
+@dataclass(frozen=True)
+class _Unmapped:
+    """Ids in a file, by slices. Mapping it would add the pages around each slice to this process's memory."""
+
+    stream: IO[bytes]
+    dtype: np.dtype[Any]
+    start: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, part: slice) -> Ids:
+        first, last, _ = part.indices(self.count)
+        width = self.dtype.itemsize
+        return np.frombuffer(
+            os.pread(self.stream.fileno(), (last - first) * width, self.start + first * width), self.dtype
+        )

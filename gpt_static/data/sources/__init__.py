@@ -1,1 +1,0 @@
-"""Finding, unpacking and parsing the files that people keep corpora in."""

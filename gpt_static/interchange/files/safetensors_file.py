@@ -1,0 +1,49 @@
+"""Safetensors files, a tensor at a time. The library checks them, but has no bfloat16 for NumPy and writes at once."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from gpt_static.errors import InputError
+from gpt_static.interchange.files.stored import Span, Stored
+
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U16": "bfloat16"}
+
+Bands = Callable[[str], Iterable[NDArray[np.float32]]]
+"""From a tensor's name to its rows, a few at a time."""
+
+
+def read_safetensors(path: Path) -> dict[str, Stored]:
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            start = stream.tell()
+    except (OSError, SafetensorError, ValueError) as error:
+        raise InputError(f"{path} is missing, cut off or damaged: {error}. Copy it again.") from None
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        first, last = entry["data_offsets"]
+        dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
+        tensors[name] = Stored(name, dtype, tuple(entry["shape"]), Span(path, start + first, last - first))
+    return tensors
+
+
+def write_safetensors(path: Path, shapes: Mapping[str, tuple[int, ...]], values: Bands, framework: str) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": framework}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in shapes:
+            for band in values(name):
+                stream.write(np.ascontiguousarray(band, "<f4").data)

@@ -1,0 +1,130 @@
+"""Between another toolkit's tensors and ours, in both directions, by a table of names."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.tensors import TensorSource
+from gpt_static.config.model import ModelConfig
+from gpt_static.errors import InputError
+from gpt_static.interchange.files.stored import Stored, bands
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One of our tensors is `theirs`, side by side. In a table, `{n}` is each layer and `{p}` is weight and bias."""
+
+    ours: str
+    theirs: tuple[str, ...]
+    qkv_first: bool = False
+    """Their columns run by q/k/v and then by head; ours run by head first."""
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Names:
+    """How one toolkit names one family's tensors."""
+
+    rules: tuple[Rule, ...]
+    prefix: str = ""
+    """Left out by a model that was saved without its head."""
+    tied: tuple[tuple[str, str], ...] = ()
+    """Their optional copies, each with the tensor of ours that it must equal."""
+    buffers: str = ""
+    """A pattern for tensors that are not weights."""
+
+    def expand(self, layers: int) -> list[Rule]:
+        return [
+            Rule(
+                rule.ours.format(n=layer, p=part),
+                tuple(self.prefix + name.format(n=layer, p=part) for name in rule.theirs),
+                rule.qkv_first,
+                rule.transposed,
+            )
+            for rule in self.rules
+            for layer in (range(layers) if "{n}" in rule.ours else [0])
+            for part in (("weight", "bias") if "{p}" in rule.ours else [""])
+        ]
+
+
+def _swap_groups(values: NDArray[np.float32], outer: int, inner: int) -> NDArray[np.float32]:
+    """Columns that run by `outer` and then by `inner` groups come to run by `inner` first."""
+    grouped = values.reshape(*values.shape[:-1], outer, inner, values.shape[-1] // (outer * inner))
+    return grouped.swapaxes(-2, -3).reshape(values.shape)
+
+
+class Imported:
+    """Their tensors as a `TensorSource`. A missing or extra one is refused under their name for it."""
+
+    def __init__(self, tensors: Mapping[str, Stored], names: Names, config: ModelConfig, where: object) -> None:
+        self._heads = config.num_attention_heads
+        self._rules = {rule.ours: rule for rule in names.expand(config.num_hidden_layers)}
+        if not any(name.startswith(names.prefix) for name in tensors):
+            tensors = {name if name in dict(names.tied) else names.prefix + name: t for name, t in tensors.items()}
+        self._tensors = tensors
+        problems = list(self._mismatches(names))
+        if problems:
+            more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+            raise InputError(f"{where} does not match its config: {'; '.join(problems[:3])}{more}.")
+        self.shapes = {name: self._shape(rule, config) for name, rule in self._rules.items()}
+        for copy, ours in names.tied:
+            original = tensors[self._rules[ours].theirs[0]]
+            if copy in tensors and not original.equals(tensors[copy]):
+                raise InputError(f"{where}: {copy} differs from {original.name}, but only a tied head is implemented.")
+
+    def _mismatches(self, names: Names) -> Iterator[str]:
+        wanted = dict.fromkeys(name for rule in self._rules.values() for name in rule.theirs)
+        yield from (f"{name} is missing" for name in wanted if name not in self._tensors)
+        for name, tensor in self._tensors.items():
+            if name not in wanted and name not in dict(names.tied) and not re.fullmatch(names.buffers, name):
+                yield f"{tensor.name} is not part of this model"
+
+    def _shape(self, rule: Rule, config: ModelConfig) -> tuple[int, ...]:
+        parts = [self._tensors[name] for name in rule.theirs]
+        for part in parts:
+            part.check_dtype()
+            shape = part.shape[::-1] if rule.transposed else part.shape
+            fits = len(shape) in (1, 2) and 0 not in shape and part.shape == parts[0].shape
+            if not fits or (rule.qkv_first and shape[-1] * len(parts) != 3 * config.hidden_size):
+                raise InputError(f"{part.span.path}: {part.name} has shape {list(part.shape)}, unlike its config.")
+        return (*shape[:-1], shape[-1] * len(parts))
+
+    def read(self, name: str, box: Box) -> NDArray[np.float32]:
+        rule = self._rules[name]
+        stored = [self._tensors[theirs] for theirs in rule.theirs]
+        by_rows = len(box.shape) == 2 and not rule.transposed
+        parts = [part.rows(box.start[0], box.stop[0]) if by_rows else part.rows(0, part.shape[0]) for part in stored]
+        parts = [part.T for part in parts] if rule.transposed else parts
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+        if rule.qkv_first:
+            values = _swap_groups(values, 3, self._heads)
+        held = Box((box.start[0], 0), values.shape) if by_rows else Box.whole(values.shape)
+        return np.ascontiguousarray(values[box.within(held)])
+
+
+class Exported:
+    """Our tensors under their names, with `copies` of tied ones."""
+
+    def __init__(self, source: TensorSource, names: Names, config: ModelConfig, copies: Sequence[str] = ()) -> None:
+        self._source, self._heads, self._ours = source, config.num_attention_heads, source.shapes
+        rules = names.expand(config.num_hidden_layers) + [Rule(dict(names.tied)[copy], (copy,)) for copy in copies]
+        self._rules = {name: rule for rule in rules for name in rule.theirs}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for name, rule in self._rules.items():
+            *rows, columns = self._ours[rule.ours]
+            self.shapes[name] = (*rows, columns // len(rule.theirs))[:: -1 if rule.transposed else 1]
+
+    def bands(self, name: str) -> Iterator[NDArray[np.float32]]:
+        rule = self._rules[name]
+        shape = self._ours[rule.ours]
+        # Whole, since a source may have to read and check all of a tensor for any part of it.
+        values = self._source.read(rule.ours, Box.whole(shape))
+        if rule.qkv_first:
+            values = _swap_groups(values, self._heads, 3)
+        values = np.split(values, len(rule.theirs), axis=-1)[rule.theirs.index(name)]
+        values = values.T if rule.transposed else values
+        return (values[first:last] for first, last in bands(values.shape))

@@ -1,0 +1,105 @@
+"""From text files to token files."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from gpt_static.config.prepare import PrepareConfig
+from gpt_static.data.formats import dataset
+from gpt_static.data.store import Ids
+from gpt_static.errors import InputError, RunError
+from gpt_static.prepare.encoder import Encoder
+from gpt_static.prepare.readers import DocumentReader, Source, find_sources, read_documents
+from gpt_static.tokenizer.loading import Tokenizer, load_tokenizer
+from gpt_static.tokenizer.spec import SPEC_FILE
+from gpt_static.tokenizer.training import train_tokenizer
+
+
+@dataclass(frozen=True)
+class PrepareResult:
+    """What was written. `empty_documents` and `skipped_lines` were dropped, and are not among `documents`."""
+
+    documents: int
+    tokens: int
+    empty_documents: int
+    paths: tuple[Path, ...]
+    skipped_lines: int = 0
+    first_skipped: str | None = None
+    tokenizer_folder: Path | None = None
+
+
+Progress = Callable[[int, int], None]
+
+
+def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareResult:
+    """Tokenize the input into a dataset. `progress` gets the counts of documents and tokens after each document."""
+    prefix = os.path.expanduser(config.output_prefix)
+    paths = dataset.paths_of(prefix, config.data_impl)
+    trained = Path(f"{prefix}_tokenizer") if config.train_tokenizer else None
+    outputs = [*paths, *([trained / "tokenizer.json", trained / SPEC_FILE] if trained else [])]
+    sources = find_sources(config)
+    _refuse_existing(outputs, config)
+    if trained and os.path.lexists(trained) and not os.path.isdir(trained):
+        raise InputError(f"{trained} is in the way of the new tokenizer's folder. Choose another --output_prefix.")
+    tokenizer = _train(sources, config) if trained else _load(config)
+    reader = DocumentReader(config, tokenizer.vocab_size) if tokenizer else DocumentReader(config)
+    encoder = Encoder(config, tokenizer)
+
+    def documents() -> Iterator[list[Ids]]:
+        with closing(encoder.encode(reader.read(sources))) as encoded:
+            for sentences in encoded:
+                yield sentences
+                if progress:
+                    progress(encoder.documents, encoder.tokens)
+        if encoder.documents == 0:
+            hint = f"Bad lines were skipped, first {reader.first_skipped}" if reader.skipped_lines else None
+            raise InputError(
+                f"--input_path {' '.join(config.input_path)} holds no text. {hint or 'Name files that do.'}"
+            )
+        _refuse_existing(outputs, config)  # Hours may have passed since the first check.
+
+    folder = paths[0].parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        dataset.write(prefix, documents(), tokenizer.spec if tokenizer else None, config.data_impl)
+        if trained and tokenizer:
+            tokenizer.spec.save(trained)
+    except OSError as error:
+        kind = RunError if os.path.isdir(folder) and os.access(folder, os.W_OK) else InputError
+        raise kind(f"Cannot write to --output_prefix {prefix}: {error.strerror}. Choose another place.") from None
+    counts = encoder.documents, encoder.tokens, encoder.empty_documents
+    return PrepareResult(*counts, paths, reader.skipped_lines, reader.first_skipped, trained)
+
+
+def _refuse_existing(paths: Iterable[Path], config: PrepareConfig) -> None:
+    for path in paths:
+        if os.path.isdir(path):
+            raise InputError(f"{path} is a folder. Choose another --output_prefix.")
+        if os.path.lexists(path) and not config.overwrite:
+            raise InputError(f"{path} exists. Choose another --output_prefix, or pass --overwrite to replace it.")
+
+
+def _train(sources: list[Source], config: PrepareConfig) -> Tokenizer:
+    assert config.train_tokenizer
+    texts = (text for source in sources for text in read_documents(source, config) if text)
+    name = f"{os.path.basename(config.output_prefix)}_tokenizer"
+    return train_tokenizer(islice(texts, config.max_doc_num), config.train_tokenizer, name)
+
+
+def _load(config: PrepareConfig) -> Tokenizer | None:
+    if config.model_name is None:
+        return None
+    tokenizer = load_tokenizer(config.model_name)
+    if (config.tokenizer_name == "GPTTokenizer" and tokenizer.encode("<|endoftext|>") != [tokenizer.eos_id]) or (
+        config.tokenizer_name == "GPTChineseTokenizer" and tokenizer.spec.kind != "cpm"
+    ):
+        raise InputError(f"--model_name {config.model_name} is not a {config.tokenizer_name}. Drop --tokenizer_name.")
+    if config.append_eos and tokenizer.eos_id is None:
+        raise InputError(
+            f"--append_eos needs an end-of-text token, and the tokenizer {config.model_name} has none. "
+            "Set eos_token in a tokenizer_config.json beside its tokenizer.json."
+        )
+    return tokenizer

@@ -1,0 +1,183 @@
+"""From input files to each document's text or ids."""
+
+import io
+import re
+import reprlib
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpt_static.config.prepare import PrepareConfig
+from gpt_static.data.store import Ids
+from gpt_static.errors import InputError
+from gpt_static.prepare import json_records, text_file
+from gpt_static.prepare.containers import Member, files_in, open_file
+from gpt_static.prepare.listing import list_files
+from gpt_static.prepare.parquet import parquet_records
+
+Document = str | Ids
+
+_PACKED = r"(\.(gz|gzip|zst|zstd|xz|bz2))*$"
+_JSON_NAME = re.compile(r"\.(jsonl|json|ndjson)" + _PACKED, re.IGNORECASE)
+_TEXT_NAME = re.compile(r"\.(txt|text|md)" + _PACKED, re.IGNORECASE)
+_TABLE_NAME = re.compile(r"\.(csv|tsv)" + _PACKED, re.IGNORECASE)
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+# An array, or an object that is laid out over several lines.
+_SPREAD_START = re.compile(r"\s*(\[|\{[ \t]*[\r\n])")
+
+
+@dataclass(frozen=True)
+class Source:
+    """`data_format` is JSON, text, parquet, or tar, whose files each have their own."""
+
+    path: Path
+    data_format: str
+
+
+def find_sources(config: PrepareConfig) -> list[Source]:
+    """Check every input before any is read, so that a typo in the last does not waste the work on the others."""
+    sources = []
+    for path in list_files(config.input_path):
+        with open_file(path) as member:
+            sources.append(Source(path, _format_of(member, config)))
+    formats = {source.data_format for source in sources}
+    if formats == {"text"} and config.json_key != PrepareConfig.json_key:
+        raise InputError(
+            "--json_key is for JSON and Parquet, but the input is plain text. Drop it, or pass --data_format JSON."
+        )
+    if formats == {"text"} and config.skip_bad_lines:
+        raise InputError("--skip_bad_lines is for JSON and Parquet, but the input is plain text. Drop it.")
+    if config.doc_separator != PrepareConfig.doc_separator and not formats & {"text", "tar"}:
+        raise InputError("--doc_separator is for plain text, but the input is JSON or Parquet. Drop it.")
+    return sources
+
+
+def _format_of(member: Member, config: PrepareConfig) -> str:
+    if member.is_tar:
+        return "tar"
+    if member.head.startswith(b"PAR1\x15") or member.name.lower().endswith(".parquet"):
+        return "parquet"
+    if config.data_format != "auto":
+        return config.data_format
+    if _JSON_NAME.search(member.name):
+        return "JSON"
+    if _TABLE_NAME.search(member.name):
+        raise InputError(f"{member.name} is a table. Save it as JSON Lines or Parquet, or pass --data_format text.")
+    if not _JSON_START.match(text_file.beginning_of(member, config.encoding)):
+        return "text"
+    if _TEXT_NAME.search(member.name):
+        raise InputError(f"{member.name} is named as plain text but begins as JSON. Pass --data_format JSON or text.")
+    return "JSON"
+
+
+def read_documents(source: Source, config: PrepareConfig) -> Generator[str, None, None]:
+    """Yield each text without the white space around it. Some may be empty."""
+    for document in DocumentReader(config).read([source]):
+        if not isinstance(document, str):
+            raise InputError(f"{source.path} holds ids under {config.json_key!r}. Name the text's key with --json_key.")
+        yield document
+
+
+class DocumentReader:
+    """Reads stripped texts and lists of ids below `vocab_size`, and counts the lines that it was asked to skip."""
+
+    def __init__(self, config: PrepareConfig, vocab_size: int = 1 << 31) -> None:
+        self.skipped_lines = 0
+        self.first_skipped: str | None = None
+        self._config = config
+        self._vocab_size = vocab_size
+
+    def read(self, sources: Iterable[Source]) -> Generator[Document, None, None]:
+        for source in sources:
+            with open_file(source.path) as file:
+                for member in files_in(file):
+                    yield from self._read_member(member)
+
+    def _read_member(self, member: Member) -> Iterator[Document]:
+        config = self._config
+        data_format = _format_of(member, config)
+        if data_format == "text":
+            if not config.has_tokenizer:
+                raise InputError(f"{member.name} is plain text, which needs a tokenizer. Pass --model_name.")
+            yield from map(str.strip, _plain_texts(member, config))
+            return
+        records: Iterator[tuple[int, Any, bool]]
+        if data_format == "parquet":
+            records = ((*numbered, False) for numbered in parquet_records(member, config.json_key))
+        elif _SPREAD_START.match(text_file.beginning_of(member, config.encoding)):
+            blocks = text_file.blocks_of(member, config.encoding)
+            spread = json_records.spread_records(blocks, member.name, text_file.MAX_RECORD_CHARACTERS)
+            records = ((*numbered, False) for numbered in spread)
+        else:
+            lines = text_file.lines_for_json(member, config.encoding)
+            records = json_records.line_records(lines, lambda line, number: text_file.decoded(line, member, number))
+        for number, record, is_unicode in records:
+            try:
+                yield self._document(record, is_unicode)
+            except InputError as error:
+                problem = f"{member.name}, {'row' if data_format == 'parquet' else 'line'} {number}: {error}."
+                if not config.skip_bad_lines:
+                    raise InputError(f"{problem} `prepare --skip_bad_lines` leaves such lines out.") from None
+                self.skipped_lines += 1
+                self.first_skipped = self.first_skipped or problem
+
+    def _document(self, record: Any, is_unicode: bool) -> Document:
+        key = self._config.json_key
+        if not isinstance(record, dict):
+            if isinstance(record, json_records.Unreadable):
+                raise InputError(record.problem)
+            raise InputError(f'this is JSON, but not an object. Write each document as {{"{key}": ...}}')
+        if key not in record:
+            raise InputError(f"no key {key!r} among {str(list(record))[:200]}. Name the text's key with --json_key")
+        if len(record) > 1 and json_records.is_too_deep(record, key):
+            raise InputError(json_records.TOO_DEEP)
+        value = record[key]
+        if isinstance(value, list) and key != PrepareConfig.json_key:
+            return self._ids(value)
+        if not isinstance(value, str):
+            shown = "null" if value is None else reprlib.repr(value)[:40]
+            raise InputError(f"{key!r} is {shown}, not a string. Fix it, or change --json_key")
+        if not self._config.has_tokenizer:
+            raise InputError(f"{key!r} is text, which needs a tokenizer. Pass --model_name")
+        if len(value) > text_file.MAX_RECORD_CHARACTERS:
+            raise InputError(f"over {text_file.MAX_RECORD_CHARACTERS:,} characters. Split it")
+        if not (is_unicode or value.isascii()):
+            try:
+                value.encode()
+            except UnicodeEncodeError as error:
+                half = value[error.start]
+                raise InputError(f"{half!a} is half of a character (a lone surrogate). Remove it") from None
+        return value.strip()
+
+    def _ids(self, values: list[Any]) -> Ids:
+        key = self._config.json_key
+        if set(map(type, values)) - {int}:
+            raise InputError(f"{key!r} must be a string or a flat list of whole numbers. Fix it, or change --json_key")
+        for extreme in (min(values, default=0), max(values, default=0)):
+            if not 0 <= extreme < self._vocab_size:
+                raise InputError(f"the id {extreme} is outside 0 to {self._vocab_size - 1}. Check it and --model_name")
+        return np.array(values, np.int32)
+
+
+def _plain_texts(member: Member, config: PrepareConfig) -> Iterator[str]:
+    if config.doc_separator == "line":
+        yield from (line for line in text_file.lines_of(member, config.encoding) if line.strip())
+        return
+    whole = config.doc_separator == "file"
+    document = io.StringIO()
+    for piece in (text_file.blocks_of if whole else text_file.lines_of)(member, config.encoding):
+        if whole or piece.strip():
+            document.write(piece)
+        elif document.tell():
+            yield document.getvalue()
+            document = io.StringIO()
+        if document.tell() > text_file.MAX_DOCUMENT_CHARACTERS:
+            raise InputError(
+                f"{member.name}: one document is over {text_file.MAX_DOCUMENT_CHARACTERS:,} characters. "
+                "Cut it up with --doc_separator line or blank."
+            )
+    if document.tell() or whole:
+        yield document.getvalue()

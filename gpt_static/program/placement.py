@@ -1,0 +1,52 @@
+"""Everything that decides one worker's programs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpt_static.backend.device import Device
+from gpt_static.model.table import Model, Segment
+from gpt_static.parallel.schedule import layers_of_stages
+from gpt_static.parallel.strategy import Strategy
+from gpt_static.parallel.topology import Rings
+from gpt_static.program.buckets import Bucket, make_buckets
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A run of segments that a micro-batch passes in one job."""
+
+    index: int
+    body: list[Segment]
+    """Without the head."""
+    is_first: bool
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    model: Model
+    seq_len: int
+    strategy: Strategy
+    rings: Rings
+    device: Device
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        layout, blocks = self.strategy.layout, self.model.blocks
+        chunks = []
+        for index, layers in enumerate(layers_of_stages(len(blocks), layout.pp, layout.chunks)[self.rings.stage]):
+            is_first, is_last = layers.start == 0, layers.stop == len(blocks)
+            body = [self.model.embedding] * is_first + [blocks[layer] for layer in layers]
+            chunks.append(Chunk(index, body, is_first, is_last))
+        return chunks
+
+    @cached_property
+    def buckets(self) -> list[Bucket]:
+        segments = [segment for chunk in self.chunks for segment in chunk.body + [self.model.head] * chunk.is_last]
+        return make_buckets(self.model, segments, self.strategy, self.rings)
+
+    @property
+    def stream_shape(self) -> tuple[int, int]:
+        """Of the activations that pass from one segment or stage to the next."""
+        layout = self.strategy.layout
+        return layout.micro_batch_size * self.seq_len // layout.stream_shares, self.model.config.hidden_size

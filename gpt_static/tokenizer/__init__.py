@@ -1,0 +1,1 @@
+"""Tokenizers: finding, training, storing and exporting them."""

@@ -1,0 +1,212 @@
+"""Tokenizers, and finding one by name."""
+
+import importlib
+import json
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from gpt_static.config.presets import HUB_NAMES, PRESETS
+from gpt_static.errors import InputError
+from gpt_static.tokenizer.bpe import vocabulary_as_json
+from gpt_static.tokenizer.paddlenlp import named_resource, require_extra
+from gpt_static.tokenizer.spec import CPM_FILE, JSON_FILES, SPEC_FILE, Ids, TokenizerSpec
+
+__all__ = ["Tokenizer", "TokenizerSpec", "has_tokenizer", "load_tokenizer"]
+
+GPT2 = "openai-community/gpt2"
+_CHOICES = "Name `bytes`, a preset such as gpt2-en, a hub model, a tokenizer.json or the folder of one."
+
+
+class Tokenizer(ABC):
+    """Turns text into ids and back, adding no tokens of its own."""
+
+    spec: TokenizerSpec
+
+    @property
+    def vocab_size(self) -> int:
+        return self.spec.vocab_size
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.spec.eos_id
+
+    @property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer's own settings would put before a text, such as Llama 2's <s>."""
+        return []
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self.encode_batch([text])[0].tolist()
+        return ids
+
+    @abstractmethod
+    def encode_batch(self, texts: list[str], threads: int | None = None) -> list[Ids]:
+        """Encode on at most `threads` threads; None allows every core."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int] | Ids) -> str:
+        """Special tokens are spelled out. Ids outside the vocabulary, which a padded model can emit, are dropped."""
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes are ids 0 to 255, and end-of-text is 256."""
+
+    def __init__(self) -> None:
+        self.spec = TokenizerSpec("bytes", "bytes", vocab_size=257, eos_id=256)
+
+    def encode_batch(self, texts: list[str], threads: int | None = None) -> list[Ids]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int] | Ids) -> str:
+        pieces = (b"<|endoftext|>" if i == self.eos_id else bytes([i]) for i in ids if 0 <= i < self.vocab_size)
+        return b"".join(pieces).decode(errors="replace")
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """Whatever a tokenizer.json describes."""
+
+    def __init__(self, name: str, files: Mapping[str, bytes]) -> None:
+        import tokenizers
+
+        try:
+            self._compiled = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode("utf-8-sig")).compile()
+            vocabulary = self._compiled.get_vocab()
+            eos_id = next((vocabulary[token] for token in _eos_tokens(files) if token in vocabulary), None)
+            self.spec = TokenizerSpec(name, "huggingface", max(vocabulary.values()) + 1, eos_id, files)
+        except Exception as error:  # The library has no error class of its own.
+            raise InputError(f"The files of the tokenizer {name} are not valid ({error}). {_CHOICES}") from None
+
+    @property
+    def start_ids(self) -> list[int]:
+        framed = self._compiled.encode_batch(["a"], add_special_tokens=True, padding=None, truncation=None)[0].ids
+        plain = self.encode("a")
+        return [*takewhile(lambda token: token not in plain, map(int, framed))] if plain else []
+
+    def encode_batch(self, texts: list[str], threads: int | None = None) -> list[Ids]:
+        import tokenizers
+
+        # The limit is the whole process's, so the caller's own is put back.
+        before = tokenizers.get_max_threads()
+        tokenizers.set_max_threads(threads or before)
+        try:
+            encodings = self._compiled.encode_batch([*texts], add_special_tokens=False, padding=None, truncation=None)
+        except Exception as error:
+            raise InputError(f"The tokenizer {self.spec.name} cannot encode this text: {error}.") from None
+        finally:
+            tokenizers.set_max_threads(before)
+        return [cast(Ids, np.from_dlpack(encoding.ids_dlpack)) for encoding in encodings]
+
+    def decode(self, ids: Sequence[int] | Ids) -> str:
+        return self._compiled.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
+
+
+class CpmTokenizer(Tokenizer):
+    """PaddleNLP's Chinese tokenizer: jieba cuts text into words, and SentencePiece cuts those into tokens."""
+
+    def __init__(self, name: str, model: bytes) -> None:
+        require_extra(f"The SentencePiece tokenizer {name}", "jieba", "sentencepiece")
+        self._jieba = importlib.import_module("jieba")
+        self._jieba.setLogLevel(logging.WARNING)
+        self._pieces = importlib.import_module("sentencepiece").SentencePieceProcessor()
+        try:
+            self._pieces.LoadFromSerializedProto(model)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"The {CPM_FILE} of {name} is not valid ({error}). {_CHOICES}") from None
+        end = self._pieces.piece_to_id("<eod>")
+        eos_id = None if end == self._pieces.unk_id() else end
+        self.spec = TokenizerSpec(name, "cpm", len(self._pieces), eos_id, {CPM_FILE: model})
+
+    def encode_batch(self, texts: list[str], threads: int | None = None) -> list[Ids]:
+        # Spaces part the words, so the text's own spaces and line breaks are spelled with block characters.
+        spelling = str.maketrans(" \n", "\u2582\u2583")
+        spaced = (" ".join(word.translate(spelling) for word in self._jieba.cut(text)) for text in texts)
+        return [np.array(self._pieces.encode(text), np.int32) for text in spaced]
+
+    def decode(self, ids: Sequence[int] | Ids) -> str:
+        text: str = self._pieces.decode([int(i) for i in ids if 0 <= i < self.vocab_size])
+        return text.translate(str.maketrans("\u2582\u2583", " \n", " "))
+
+
+def _eos_tokens(files: Mapping[str, bytes]) -> list[str]:
+    """Spellings of end-of-text, best first: the tokenizer's own settings, then the usual ones."""
+    named = [json.loads(files[name]).get("eos_token") for name in JSON_FILES[1:] if name in files]
+    spellings = [token["content"] if isinstance(token, dict) else token for token in named if token]
+    return [*spellings, "<|endoftext|>", "</s>"]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (SPEC_FILE, "tokenizer.json", "vocab.json", CPM_FILE))
+
+
+def load_tokenizer(name_or_path: str) -> Tokenizer:
+    """Open `bytes`, a preset's tokenizer, a tokenizer.json, a tokenizer or checkpoint folder, or a hub model's."""
+    if name_or_path == "bytes":
+        return ByteTokenizer()
+    if name_or_path in PRESETS:
+        if PRESETS[name_or_path].model_type == "gpt-cn":
+            require_extra(f"The SentencePiece tokenizer {name_or_path}", "paddlenlp")
+            return CpmTokenizer(name_or_path, named_resource(name_or_path, "tokenizer").read_bytes())
+        repository = HUB_NAMES.get(name_or_path, GPT2)
+        return HuggingFaceTokenizer(repository, _download(repository))
+    path = Path(os.path.expanduser(name_or_path))
+    if os.path.isfile(path / SPEC_FILE):
+        return restore_tokenizer(TokenizerSpec.load(path))
+    if os.path.isfile(path / CPM_FILE) and not os.path.exists(path / "tokenizer.json"):
+        return CpmTokenizer(name_or_path, (path / CPM_FILE).read_bytes())
+    if os.path.exists(path):
+        return HuggingFaceTokenizer(name_or_path, _read_files(path))
+    if name_or_path.startswith((".", "/", "~")) or name_or_path.endswith((".json", "/")):
+        raise InputError(f"The tokenizer {name_or_path} does not exist. {_CHOICES}")
+    return HuggingFaceTokenizer(name_or_path, _download(name_or_path))
+
+
+def restore_tokenizer(spec: TokenizerSpec) -> Tokenizer:
+    if spec.kind == "bytes":
+        return ByteTokenizer()
+    if spec.kind == "huggingface":
+        return HuggingFaceTokenizer(spec.name, spec.files)
+    if spec.kind == "cpm":
+        return CpmTokenizer(spec.name, spec.files.get(CPM_FILE, b""))
+    raise InputError(f"The tokenizer {spec.name} is of the unknown kind {spec.kind!r}. Upgrade gpt-static.")
+
+
+def _read_files(path: Path) -> dict[str, bytes]:
+    main = path / "tokenizer.json" if path.is_dir() else path
+    try:
+        as_vocabulary = not main.exists() and (path / "vocab.json").exists()
+        files = {"tokenizer.json": vocabulary_as_json(path) if as_vocabulary else main.read_bytes()}
+        # Settings beside a file of another name may well be another tokenizer's.
+        if main.name == "tokenizer.json":
+            settings = [main.with_name(name) for name in JSON_FILES[1:]]
+            files |= {file.name: file.read_bytes() for file in settings if file.exists()}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. {_CHOICES}") from None
+    return files
+
+
+def _download(repository: str) -> dict[str, bytes]:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    def fetch(name: str) -> bytes | None:
+        try:
+            return Path(hf_hub_download(repository, name)).read_bytes()
+        except errors.EntryNotFoundError:
+            # Offline, a file that the hub is known to lack fails like one that was never fetched.
+            if name == "tokenizer.json" or try_to_load_from_cache(repository, name) is None:
+                raise
+            return None
+
+    try:
+        return {name: content for name in JSON_FILES[:2] if (content := fetch(name)) is not None}
+    except Exception as error:  # The errors of the hub and of its HTTP client share no other base.
+        raise InputError(
+            f"Cannot get the tokenizer {repository!r} from the Hugging Face hub ({type(error).__name__}). "
+            f"Check the name and the network. {_CHOICES}"
+        ) from None

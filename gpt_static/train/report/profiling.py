@@ -1,0 +1,42 @@
+"""Traces the steps that --profiler_options names."""
+
+from pathlib import Path
+
+from gpt_static.backend.device import Device
+from gpt_static.backend.tracing import Trace
+from gpt_static.config.profiler import ProfilerOptions
+from gpt_static.files import unused_name
+from gpt_static.train.report.console import Console
+
+
+class Profiler:
+    def __init__(
+        self, options: ProfilerOptions | None, output_dir: Path, rank: int, device: Device, console: Console
+    ) -> None:
+        self._options = options or ProfilerOptions()
+        self._steps = options.steps if options else range(0)
+        path = self._options.profile_path or output_dir / "profile.json"
+        self._path = path / "profile.json" if path.is_dir() else path
+        if rank:
+            self._path = self._path.with_stem(f"{self._path.stem}.{rank}")
+        self._gpu = device.kind == "gpu" and self._options.state != "CPU"
+        self._console = console
+        self._trace: Trace | None = None
+
+    def before(self, step: int) -> None:
+        if step in self._steps and self._trace is None:
+            self._trace = Trace(gpu=self._gpu)
+
+    def after(self, step: int) -> bool:
+        """Whether the run should end here."""
+        if self._trace is None:
+            return False
+        if step + 1 in self._steps:
+            self._trace.step()
+            return False
+        path = unused_name(self._path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._trace.finish(path)
+        self._trace = None
+        self._console.say(f"Wrote the trace {path}. Open it in chrome://tracing or Perfetto.")
+        return self._options.exit_on_finished

@@ -1,0 +1,92 @@
+"""What a run says about itself before its first step."""
+
+from collections.abc import Iterator
+
+from gpt_static.backend import kernels
+from gpt_static.backend.device import Device
+from gpt_static.backend.process import thread_count
+from gpt_static.config.train import DeviceOptions, LoopOptions, OptimizerOptions, TrainConfig
+from gpt_static.model.table import Model
+from gpt_static.parallel.strategy import Strategy
+from gpt_static.train.inputs import RunInputs
+
+
+def describe_run(inputs: RunInputs, strategy: Strategy, device: Device) -> Iterator[str]:
+    yield describe_model(inputs.model, inputs.origin.description)
+    data, seq_len = inputs.data, inputs.seq_len
+    yield f"Data: {data.tokens:,} tokens in {data.documents:,} document(s), in samples of {seq_len}"
+    for name in ("train", "valid", "test"):
+        if part := getattr(inputs.splits, name):
+            yield f"  {name}: {part.tokens:,} tokens, {part.samples_per_epoch:,} samples"
+    train, steps, batch = inputs.splits.train, inputs.config.loop.max_steps, inputs.layout.global_batch_size
+    assert train is not None
+    for name, share in train.shares.items() if len(train.parts) > 1 else ():
+        own_epochs = share * steps * batch / train.parts[name].samples_per_epoch
+        yield f"  {name}: {share:.2%} of the samples, {own_epochs:,.2f} epochs"
+    yield from inputs.splits.notes
+    epochs = steps * batch / train.samples_per_epoch
+    yield f"Schedule: {steps:,} steps of {batch} samples, {steps * batch * seq_len:,} tokens, {epochs:,.2f} epochs"
+    if reference := inputs.config.optimizer.lr_reference_batch_size:
+        yield f"  The learning rates are scaled by {batch} / {reference}"
+    yield f"Strategy: {strategy}"
+    if device.kind == "cpu":
+        code = kernels.instruction_set() if device.our_kernels else "Paddle's own"
+        yield f"Device: cpu, {thread_count()} thread(s) a worker, {code} kernels"
+    else:
+        yield f"Device: gpu, compute capability {device.capability}"
+    idle = list(idle_flags(inputs.config, strategy))
+    if inputs.config.files.blend == "equal" and len(train.parts) == 1:
+        idle.append("--blend (with one dataset)")
+    if device.kind == "gpu" and not inputs.config.hardware.cpu_kernels:
+        idle.append("--cpu_kernels (on a GPU)")
+    if inputs.profiler:
+        idle += [f"the profiler's {key}" for key in ("sorted_key", "tracer_option") if getattr(inputs.profiler, key)]
+    if idle:
+        yield f"No effect in this run: {', '.join(idle)}."
+
+
+def describe_model(model: Model, origin: str) -> str:
+    config = model.config
+    return (
+        f"Model: {model.size:,} parameters ({config.num_hidden_layers} layers, hidden {config.hidden_size}, "
+        f"{config.num_attention_heads} heads, vocabulary {config.vocab_size}), from {origin}"
+    )
+
+
+def idle_flags(config: TrainConfig, strategy: Strategy) -> Iterator[str]:
+    """Flags that were set, but change nothing beside the others."""
+    hardware, optimizer, parallel = config.hardware, config.optimizer, config.parallel
+
+    def changed(options: object, defaults: object, *names: str) -> list[str]:
+        return [f"--{name}" for name in names if getattr(options, name) != getattr(defaults, name)]
+
+    yield from changed(hardware, DeviceOptions(), "enable_addto", "to_static")
+    if not hardware.use_amp:
+        yield from (f"{flag} (without --use_amp)" for flag in changed(hardware, DeviceOptions(), *_AMP_FLAGS))
+    elif strategy.precision.compute != "float16":
+        yield from (f"{flag} (bfloat16 needs none)" for flag in changed(hardware, DeviceOptions(), "scale_loss"))
+    if parallel.sharding_degree == 1:
+        yield from ["--use_sharding (with --sharding_degree 1)"] * bool(parallel.use_sharding)
+        yield from ["--sharding_stage (with --sharding_degree 1)"] * (parallel.sharding_stage != 1)
+    if parallel.sequence_parallel and parallel.mp_degree == 1:
+        yield "--sequence_parallel (with --mp_degree 1)"
+    if optimizer.lr_decay_style == "none":
+        yield from (f"{flag} (with a constant rate)" for flag in changed(optimizer, OptimizerOptions(), *_RATE_FLAGS))
+    elif optimizer.lr_decay_style == "constant":
+        unused = ["min_lr"] + ["warmup_rate", "decay_steps"] * (optimizer.warmup_steps is not None)
+        yield from (f"{flag} (with a constant rate)" for flag in changed(optimizer, OptimizerOptions(), *unused))
+    elif optimizer.warmup_steps is not None:
+        yield from (f"{flag} (--warmup_steps wins)" for flag in changed(optimizer, OptimizerOptions(), "warmup_rate"))
+    if optimizer.lr_decay_style != "wsd":
+        yield from (f"{flag} (without wsd)" for flag in changed(optimizer, OptimizerOptions(), "wsd_decay_rate"))
+    if config.loop.check_accuracy:
+        given = [
+            name for name in ("hidden_dropout_prob", "attention_probs_dropout_prob") if getattr(config.model, name)
+        ]
+        yield from (f"--{name} (with --check_accuracy)" for name in given)
+        saving = changed(config.loop, LoopOptions(), "save_total_limit", "save_only_model")
+        yield from (f"{flag} (with --check_accuracy)" for flag in saving)
+
+
+_AMP_FLAGS = ("amp_level", "amp_dtype", "scale_loss")
+_RATE_FLAGS = ("min_lr", "warmup_rate", "warmup_steps", "decay_steps")

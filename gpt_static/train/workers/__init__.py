@@ -1,0 +1,1 @@
+"""Starting a run's workers, and keeping them in step."""

@@ -1,0 +1,52 @@
+"""What the workers check with each other before the first step."""
+
+import secrets
+import zlib
+from functools import partial
+from pathlib import Path
+
+from gpt_static.backend.peers import Peers
+from gpt_static.checkpoint.native import NativeCheckpoint
+from gpt_static.config.options import to_values
+from gpt_static.errors import InputError
+from gpt_static.train.inputs import RunInputs
+from gpt_static.train.workers.patience import patiently
+
+_LARGEST = 2**24
+# Each machine may have its own paths. What they lead to is compared instead.
+_PATHS = {"input_dir", "output_dir", "model_name_or_path", "tokenizer_name_or_path", "resume"}
+
+
+def check_same_inputs(inputs: RunInputs, peers: Peers) -> None:
+    facts = {f"--{name}": value for name, value in to_values(inputs.config).items() if name not in _PATHS}
+    facts |= {
+        "the data (--input_dir)": inputs.data.fingerprint,
+        "the model (--model_name_or_path)": inputs.model.config,
+    }
+    facts["the layout (--micro_batch_size)"] = inputs.layout
+    for name, value in facts.items():
+        digests = peers.share(zlib.crc32(repr(value).encode()) % _LARGEST)
+        for rank in (rank for rank, digest in enumerate(digests) if digest != digests[0]):
+            raise InputError(f"Ranks 0 and {rank} differ in {name}. Give every worker the same flags and files.")
+
+
+def check_shared_folder(output_dir: Path, peers: Peers) -> None:
+    """All workers write each checkpoint, so they must see one folder."""
+    if peers.size == 1:
+        return
+    token = secrets.randbelow(_LARGEST)
+    if peers.is_first:
+        (output_dir / f".shared-{token}").touch()
+    marker = output_dir / f".shared-{peers.share(token)[0]}"
+    seen = peers.share(marker.exists())
+    if peers.is_first:
+        marker.unlink()
+    if not all(seen):
+        raise InputError(
+            f"Rank {seen.index(0)} does not see rank 0's --output_dir. Name a folder that all machines share."
+        )
+
+
+def verify_together(peers: Peers, checkpoint: NativeCheckpoint) -> None:
+    """Each worker reads its share of the pieces."""
+    patiently(peers, f"checking {checkpoint.folder}", partial(checkpoint.verify, peers.rank, peers.size))

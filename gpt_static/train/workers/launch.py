@@ -1,0 +1,89 @@
+"""Start the workers of a one-machine run, end them together, and start them again after a failure."""
+
+import ctypes
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpt_static.backend.process import start_paddle, untuned_environment
+from gpt_static.checkpoint.run_folder import saved_steps
+from gpt_static.config.options import to_arguments
+from gpt_static.config.train import TrainConfig
+from gpt_static.errors import InputError, RunError, StoppedError
+from gpt_static.train.workers.signals import STOP_SIGNALS, StopSignals
+
+_GRACE_SECONDS = 3
+"""For the other workers to say what went wrong, once one has failed."""
+_PR_SET_PDEATHSIG = 1
+
+
+def launch(config: TrainConfig, workers: int) -> None:
+    with untuned_environment():
+        start_paddle()
+    from gpt_static.backend.device import gpu_count, open_device
+
+    if open_device(config.hardware.device).kind == "gpu" and gpu_count() < workers:
+        raise InputError(f"The degrees need {workers} GPUs, but {gpu_count()} are visible. Lower them.")
+    restarts = config.loop.max_restarts
+    config = replace(config, loop=replace(config.loop, max_restarts=0))
+    with StopSignals() as signals:
+        for restart in range(1, restarts + 2):
+            rank, status = _run_workers(config, workers, signals)
+            if status == 0:
+                return
+            if signals.number or status - 128 in STOP_SIGNALS:
+                raise StoppedError(signals.number or status - 128, "")
+            ending = f"exited with status {status}" if status > 0 else f"was ended by {signal.Signals(-status).name}"
+            if status == 2 or restart > restarts:
+                raise (InputError if status == 2 else RunError)(f"Worker {rank} {ending}.")
+            print(f"gpt-static: Worker {rank} {ending}. Restart {restart} of {restarts}.", file=sys.stderr)
+            if saved_steps(config.files.output_dir):
+                config = replace(config, files=replace(config.files, resume="auto"))
+
+
+def _run_workers(config: TrainConfig, workers: int, signals: StopSignals) -> tuple[int, int]:
+    """The rank and exit status of the first worker to fail, or zeros."""
+    from gpt_static.backend.launcher import worker_environments
+
+    command = [sys.executable, "-m", "gpt_static", "train", *to_arguments(config)]
+    prctl = ctypes.CDLL(None).prctl
+
+    def die_with_parent() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    processes: list[subprocess.Popen[bytes]] = []
+    try:
+        for each in worker_environments(workers):
+            processes.append(subprocess.Popen(command, env=each, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent))
+        return _watch(processes, signals)
+    finally:
+        _end(processes)
+
+
+def _watch(processes: Sequence[subprocess.Popen[bytes]], signals: StopSignals) -> tuple[int, int]:
+    passed_on = False
+    while True:
+        statuses = [process.poll() for process in processes]
+        # A worker that a signal killed is the cause of the others' failures.
+        if failures := sorted((status, rank) for rank, status in enumerate(statuses) if status):
+            return failures[0][1], failures[0][0]
+        if None not in statuses:
+            return 0, 0
+        if signals.number and not passed_on:
+            passed_on = True
+            for process in processes:
+                process.send_signal(signals.number)
+        time.sleep(0.05)
+
+
+def _end(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for process in processes:
+        try:
+            process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
