@@ -5,12 +5,38 @@ The names in `__all__` are the public Python interface. Everything in the subpac
 
 from pkgutil import extend_path
 
-# Importing a subpackage binds its name here, once. This one goes first, so that the function keeps the name.
+# The first two register what is built in. Importing a subpackage binds its name here, once, so `prepare` is imported
+# before the function of that name.
+import gpt_static.model.families
+import gpt_static.optim.adamw
 import gpt_static.prepare  # noqa: F401
 from gpt_static.api import convert_checkpoint, load, prepare, pretrain
+from gpt_static.config.model import Preset
 from gpt_static.errors import InputError, RunError
+from gpt_static.model.family import Family
+from gpt_static.model.names import Names, Rule
+from gpt_static.model.table import Parameter, Segment
+from gpt_static.optim.optimizer import Optimizer
+from gpt_static.registry import register
+from gpt_static.train.callback import Callback
 
 # A script in the checkout imports these sources, whose compiled modules a plain `pip install .` puts elsewhere.
 __path__ = extend_path(__path__, __name__)
 
-__all__ = ["InputError", "RunError", "convert_checkpoint", "load", "prepare", "pretrain"]
+__all__ = [
+    "Callback",
+    "Family",
+    "InputError",
+    "Names",
+    "Optimizer",
+    "Parameter",
+    "Preset",
+    "Rule",
+    "RunError",
+    "Segment",
+    "convert_checkpoint",
+    "load",
+    "prepare",
+    "pretrain",
+    "register",
+]

@@ -1,5 +1,6 @@
 """The commands, as functions. Each takes its command's flags as keyword arguments."""
 
+from collections.abc import Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -34,12 +35,23 @@ def convert_checkpoint(source: str | PathLike[str], destination: str | PathLike[
 
 
 def load(
-    name_or_path: str | PathLike[str], *, tokenizer: str | PathLike[str] | None = None, device: str | None = None
+    name_or_path: str | PathLike[str],
+    *,
+    tokenizer: str | PathLike[str] | None = None,
+    device: str | None = None,
+    plugins: Sequence[str | PathLike[str]] | str | PathLike[str] = (),
 ) -> "LanguageModel":
     """Open a checkpoint of any format, a run's newest checkpoint or a hub model, for `logits` and `generate`.
 
     `tokenizer` replaces the model's own. `device` is `cpu` or `gpu`; by default, a GPU if there is one.
+    `plugins` are the files or modules that register its family, if that is not built in.
     """
+    from gpt_static.config.generate import LoadingOptions
     from gpt_static.inference.model import load
 
-    return load(name_or_path, tokenizer=tokenizer, device=device)
+    return load(
+        name_or_path,
+        tokenizer=tokenizer,
+        device=device,
+        plugins=from_values(LoadingOptions, {"plugins": plugins}).plugins,
+    )

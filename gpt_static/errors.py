@@ -1,4 +1,11 @@
-"""The errors that reach a user as a short message, without a traceback."""
+"""The errors and warnings that reach a user as a short message, without a traceback."""
+
+import sys
+
+
+def warn(*messages: str) -> None:
+    for message in messages:
+        print(f"gpt-static: warning: {message}", file=sys.stderr)
 
 
 class InputError(ValueError):

@@ -6,7 +6,7 @@ soon as it exists.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import paddle
 from paddle.autograd.backward_utils import ValueDict, ValueSet
@@ -27,6 +27,8 @@ class Tape:
     input: Value | None
     weights: Mapping[str, Value]
     output: Value
+    terms: Mapping[str, Value] = field(default_factory=dict)
+    """Further results, which are losses."""
 
 
 def differentiate(
@@ -35,6 +37,7 @@ def differentiate(
     weights: Mapping[str, Value],
     rings: Sequence[Ring],
     deliver: Callable[[str, Value], None],
+    term_gradient: Value | None = None,
 ) -> Value | None:
     """Emit the backward ops of `tape`, `deliver` the gradient of each weight, and return that of the input.
 
@@ -43,6 +46,8 @@ def differentiate(
     names = ValueDict({value: name for name, value in tape.weights.items()})
     tracked = _downstream(tape)
     gradients = ValueDict({tape.output: output_gradient})
+    for term in tape.terms.values():
+        gradients[term] = ops.add(gradients[term], term_gradient) if term in gradients else term_gradient
     missing = set(tape.weights)
     gathered = ValueDict()
 
@@ -119,7 +124,7 @@ def _downstream(tape: Tape) -> ValueSet:
 def _rule(node: _Node) -> list[Value | None]:
     x, dy = node.inputs[0], node.gradients[0]
     match node.op.name().removeprefix("pd_op."):
-        case "add":
+        case "add" if list(node.inputs[1].shape) in (list(x.shape), list(x.shape[1:])):
             is_row = len(node.inputs[1].shape) < len(x.shape)
             return [dy, ops.sum_rows(dy) if is_row and node.wanted[1] else dy]
         case "matmul" if not node.op.attrs()["transpose_x"]:

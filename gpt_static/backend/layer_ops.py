@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import _C_ops
 
 from gpt_static.backend import ops
@@ -32,12 +33,11 @@ def swiglu(gate: Value, up: Value) -> Value:
     return _C_ops.swiglu(gate, up)
 
 
-def angles(positions: Value, head_size: int, base: float, dtype: str) -> Angles:
+def angles(positions: Value, frequencies: NDArray[np.float64], gain: float, dtype: str) -> Angles:
     """Of `positions` [seq]. They are computed in fp32, as the published models were trained with."""
-    frequencies = (base ** -(np.arange(0, head_size, 2) / head_size)).astype(np.float32)
     column = ops.reshape(ops.cast(positions, "float32"), [1, positions.shape[0], 1, 1])
-    turned = ops.multiply(column, paddle.assign(np.tile(frequencies, 2).reshape(1, 1, 1, head_size)))
-    return Angles(ops.cast(_C_ops.sin(turned), dtype), ops.cast(_C_ops.cos(turned), dtype))
+    turned = ops.multiply(column, paddle.assign(np.tile(frequencies.astype(np.float32), 2).reshape(1, 1, 1, -1)))
+    return Angles(*(ops.cast(ops.scale(wave(turned), gain), dtype) for wave in (_C_ops.sin, _C_ops.cos)))
 
 
 def rotate(x: Value, by: Angles) -> Value:

@@ -44,6 +44,15 @@ def multiply(x: Value, y: Value) -> Value:
     return _C_ops.multiply(x, y)
 
 
+def where(condition: Value, x: Value, y: Value) -> Value:
+    return paddle.where(condition, x, y)
+
+
+def sum_features(x: Value) -> Value:
+    """[rows, features] -> [rows, 1]"""
+    return _C_ops.sum(x, [1], None, True)
+
+
 def sum_rows(x: Value) -> Value:
     """[rows, features] -> [features]"""
     return _C_ops.sum(x, [0], None, False)

@@ -2,33 +2,37 @@
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.errors import InputError
 from gpt_static.files import read_json_object, write_json
 
 FORMAT = "gpt-static checkpoint"
-VERSION = 1
+VERSION = 2
 
-T = TypeVar("T")
+_Count = Annotated[int, Meta(ge=0)]
 
 
 @dataclass(frozen=True)
 class Progress:
     """The counters from which a run goes on. No generator state is needed."""
 
-    step: int = 0
-    updates: int = 0
+    step: _Count = 0
+    updates: _Count = 0
     """Steps that were not skipped."""
-    consumed_samples: int = 0
-    consumed_tokens: int = 0
-    loss_scale: float = 0.0
+    consumed_samples: _Count = 0
+    consumed_tokens: _Count = 0
+    loss_scale: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = 0.0
     """0 until a float16 step has run."""
-    steps_at_scale: int = 0
+    steps_at_scale: _Count = 0
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,21 @@ class SampleStream:
 
     fingerprint: str
     split: str
-    max_seq_len: int
-    seed: int
+    max_seq_len: _Count
+    seed: _Count
+
+
+@dataclass(frozen=True)
+class Extensions:
+    """The replaceable parts of a run. The defaults are those of every checkpoint of version 1."""
+
+    optimizer: str = "adamw"
+    optimizer_state: tuple[str, ...] = ("moment1", "moment2")
+    """A tensor named PARAMETER.KIND, for one of these kinds, is the optimizer's."""
+    callbacks: Mapping[str, Any] = field(default_factory=dict)
+    """The state of each that has any."""
+    plugins: Mapping[str, str] = field(default_factory=dict)
+    """From `family`, `optimizer` or `callback NAME` to the plugin that defined it. For messages: never imported."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +65,17 @@ class StoredPiece:
     box: Box
     crc32: int
 
+    def __post_init__(self) -> None:
+        start, shape = self.box.start, self.box.shape
+        if Path(self.file).name != self.file:
+            raise ValueError(f"the piece file {self.file!r} is outside the checkpoint's folder")
+        if len(start) != len(shape) or min(start + shape, default=-1) < 0:
+            raise ValueError(f"{self.box} is not a box")
+
 
 @dataclass(frozen=True)
 class StoredTensor:
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[_Count, ...], Meta(min_length=1)]
     pieces: tuple[StoredPiece, ...]
 
     def is_complete(self) -> bool:
@@ -75,6 +99,7 @@ class Manifest:
     progress: Progress | None = None
     """None in a checkpoint that holds weights alone."""
     stream: SampleStream | None = None
+    extensions: Extensions = field(default_factory=Extensions)
 
     def write(self, path: Path) -> None:
         write_json(path, {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)})
@@ -89,39 +114,18 @@ class Manifest:
             raise NewerFormatError(
                 f"{path} has format version {version}, and this gpt-static reads up to {VERSION}. Upgrade gpt-static."
             )
+        if version == 1:
+            content["extensions"] = dataclasses.asdict(Extensions())
         try:
-            tensors = {name: _tensor(entry) for name, entry in content["tensors"].items()}
-            progress, stream = content["progress"], content["stream"]
-            return cls(tensors, progress and _record(Progress, progress), stream and _record(SampleStream, stream))
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{path} is damaged: {type(error).__name__}: {error}.") from None
+            manifest = msgspec.convert(content, cls)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{path} is damaged: {error}.") from None
+        # The defaults serve a new run. In a file, they would hide a lost counter.
+        records = (manifest, content), *((vars(manifest)[key], content.get(key)) for key in ("progress", "extensions"))
+        for name in (name for record, given in records if given is not None for name in vars(record).keys() - given):
+            raise InputError(f"{path} is damaged: {name} is missing.")
+        return manifest
 
 
 class NewerFormatError(InputError):
     """Not damage: a later release wrote the file."""
-
-
-def _tensor(entry: Any) -> StoredTensor:
-    pieces = []
-    for piece in entry["pieces"]:
-        if Path(piece["file"]).name != piece["file"]:
-            raise ValueError(f"the piece file {piece['file']!r} is outside the checkpoint's folder")
-        box = Box(_counts(piece["box"]["start"]), _counts(piece["box"]["shape"]))
-        if len(box.start) != len(box.shape):
-            raise ValueError(f"{box} is not a box")
-        pieces.append(StoredPiece(piece["file"], str(piece["key"]), box, piece["crc32"]))
-    return StoredTensor(_counts(entry["shape"]), tuple(pieces))
-
-
-def _counts(values: Any) -> tuple[int, ...]:
-    if not values or any(type(value) is not int or value < 0 for value in values):
-        raise ValueError(f"{values!r} is not a list of sizes")
-    return tuple(values)
-
-
-def _record(cls: type[T], values: Any) -> T:
-    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
-        value = values[field.name]
-        if type(value) is not field.type or (field.type is not str and not 0 <= value < float("inf")):
-            raise ValueError(f"{field.name} is {value!r}")
-    return cls(**values)

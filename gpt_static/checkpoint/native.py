@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from gpt_static.checkpoint.boxes import Box
-from gpt_static.checkpoint.manifest import Manifest, Progress, SampleStream, StoredPiece, StoredTensor
+from gpt_static.checkpoint.manifest import Extensions, Manifest, Progress, SampleStream, StoredPiece, StoredTensor
 from gpt_static.checkpoint.tensors import Piece
 from gpt_static.errors import InputError
 from gpt_static.files import sync
@@ -56,7 +56,13 @@ def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> None:
     Manifest(tensors).write(_index(folder, rank))
 
 
-def write_manifest(folder: Path, workers: int, progress: Progress | None, stream: SampleStream | None) -> None:
+def write_manifest(
+    folder: Path,
+    workers: int,
+    progress: Progress | None,
+    stream: SampleStream | None,
+    extensions: Extensions | None = None,
+) -> None:
     """Join the workers' parts, once all have been written."""
     tensors: dict[str, StoredTensor] = {}
     for rank in range(workers):
@@ -66,7 +72,8 @@ def write_manifest(folder: Path, workers: int, progress: Progress | None, stream
     incomplete = [name for name, tensor in tensors.items() if not tensor.is_complete()]
     if incomplete:
         raise AssertionError(f"The workers' pieces do not cover {incomplete}")
-    Manifest(dict(sorted(tensors.items())), progress, stream).write(folder / VARIABLES / MANIFEST)
+    manifest = Manifest(dict(sorted(tensors.items())), progress, stream, extensions or Extensions())
+    manifest.write(folder / VARIABLES / MANIFEST)
 
 
 def _index(folder: Path, rank: int) -> Path:

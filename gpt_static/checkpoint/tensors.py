@@ -1,6 +1,6 @@
 """What every checkpoint format has in common: named global tensors, read and written box by box."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.errors import InputError
-
-MOMENTS = ("moment1", "moment2")
 
 
 class Piece(NamedTuple):
@@ -28,15 +26,20 @@ class TensorSource(Protocol):
     def read(self, name: str, box: Box) -> NDArray[np.float32]: ...
 
 
-def moment_name(name: str, moment: str) -> str:
-    """The tensor that holds one of Adam's moments for a parameter."""
-    return f"{name}.{moment}"
+def state_name(name: str, kind: str) -> str:
+    """The tensor that holds one kind of the optimizer's state for a parameter."""
+    return f"{name}.{kind}"
 
 
-def check_shapes(found: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]], where: object) -> None:
-    """Refuse a missing, extra or misshapen tensor by name. Adam's moments may be there, for all parameters or none."""
-    moments = {moment_name(name, moment): shape for name, shape in expected.items() for moment in MOMENTS}
-    wanted = {**expected, **moments} if moments.keys() & found.keys() else expected
+def check_shapes(
+    found: Mapping[str, tuple[int, ...]],
+    expected: Mapping[str, tuple[int, ...]],
+    where: object,
+    state: Sequence[str] = (),
+) -> None:
+    """Refuse a missing, extra or misshapen tensor by name. The optimizer's, of the kinds in `state`, may be there."""
+    possible = {state_name(name, kind): shape for name, shape in expected.items() for kind in state}
+    wanted = {**expected, **{name: shape for name, shape in possible.items() if name in found}}
     problems = [f"{name} is missing" for name in wanted if name not in found]
     problems += [f"{name} is not part of this model" for name in found if name not in wanted]
     problems += [

@@ -10,21 +10,19 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from gpt_static import api
-from gpt_static.config.model import ModelConfig
-from gpt_static.config.options import add_flags, from_values, option
+from gpt_static.config.options import add_flags, from_values, option, plugins_option
 from gpt_static.errors import InputError
 from gpt_static.files import atomic_file
 
-_MODEL = ModelConfig(
-    vocab_size=257,
-    hidden_size=128,
-    num_hidden_layers=4,
-    num_attention_heads=4,
-    intermediate_size=512,
-    max_position_embeddings=64,
-    hidden_dropout_prob=0.0,
-    attention_probs_dropout_prob=0.0,
-)
+_MODEL = {
+    "vocab_size": 257,
+    "hidden_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,7 @@ class DemoConfig:
 
     output_dir: Path = option(Path("output/demo"), help="Where the text, token files and run go.")  # noqa: RUF009
     max_steps: int = option(800, at_least=1, help="The step at which training ends. Raise it to go on.")
+    plugins: tuple[str, ...] = plugins_option()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +43,7 @@ def run(flags: dict[str, Any]) -> None:
     folder = config.output_dir
     text, prefix = folder / "data" / "python_docs.jsonl", folder / "data" / "python_docs"
     _provide(text, "".join(json.dumps({"text": topic}) + "\n" for topic in dict.fromkeys(topics.values())))
-    _provide(folder / "sizes" / "config.json", json.dumps(_MODEL.to_json(), indent=1))
+    _provide(folder / "sizes" / "config.json", json.dumps(_MODEL, indent=1))
     if not prefix.with_name(f"{prefix.name}_idx.npz").exists():
         api.prepare(input_path=text, output_prefix=prefix, model_name="bytes", append_eos=True)
     print("Training a byte-level GPT on Python's language reference.\n")
@@ -63,9 +62,10 @@ def run(flags: dict[str, Any]) -> None:
         grad_clip=1.0,
         logging_freq=10,
         eval_freq=200,
+        plugins=config.plugins,
     )
     _print_outcome(folder)
-    _print_sample(folder)
+    _print_sample(folder, config.plugins)
 
 
 def _provide(path: Path, content: str) -> None:
@@ -90,10 +90,10 @@ def _print_outcome(folder: Path) -> None:
     print("  " + shlex.join([*command, "--host", "127.0.0.1", "--disable-telemetry"]))
 
 
-def _print_sample(folder: Path) -> None:
+def _print_sample(folder: Path, plugins: tuple[str, ...]) -> None:
     from gpt_static.inference.model import load
 
     prompt = "The value of "
-    text = load(folder).generate(prompt, max_new_tokens=240, temperature=0.7, top_k=20, seed=0)
+    text = load(folder, plugins=plugins).generate(prompt, max_new_tokens=240, temperature=0.7, top_k=20, seed=0)
     command = shlex.join(["gpt-static", "generate", str(folder), "--prompt", prompt, "--temperature", "0.7"])
     print(f"\nA sample from the model. For more, run: {command}\n\n{prompt}{text}")

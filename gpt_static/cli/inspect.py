@@ -20,8 +20,10 @@ def run(flags: dict[str, Any]) -> None:
     config = from_values(InspectConfig, flags)
     facts = _describe(config)
     if facts["kind"] != "dataset":
-        for name in flags.keys() - {"path", "json", "plot"}:
+        for name in flags.keys() - {"path", "json", "plot", "plugins"}:
             raise InputError(f"--{name} is for datasets, but {config.path} is a {facts['kind']}. Drop the flag.")
+    elif config.plugins:
+        raise InputError(f"--plugins is for models, but {config.path} is a dataset. Drop the flag.")
     if config.plot:
         if facts["kind"] != "run":
             raise InputError(f"--plot is for runs, but {config.path} is a {facts['kind']}. Name a run's folder.")
@@ -35,19 +37,20 @@ def run(flags: dict[str, Any]) -> None:
 
 
 def _describe(config: InspectConfig) -> dict[str, Any]:
-    from gpt_static.config.model import CONFIG_NAMES
     from gpt_static.data.corpus import find_prefixes
     from gpt_static.inspection.checkpoint import describe_checkpoint
     from gpt_static.inspection.dataset import describe_datasets
     from gpt_static.inspection.run import describe_run, is_run
+    from gpt_static.model.config_file import CONFIG_NAMES
+    from gpt_static.registry import load_plugins
 
-    path = Path(config.path)
+    path, registry = Path(config.path), load_plugins(config.plugins)
     if os.path.isdir(path) and is_run(path):
         return describe_run(path)
     folder = path.parent if os.path.isfile(path) else path
     is_model = any(os.path.isfile(folder / name) for name in CONFIG_NAMES)
     if is_model and not find_prefixes(config.path, must_exist=False):
-        return describe_checkpoint(path)
+        return describe_checkpoint(path, registry)
     return describe_datasets(config.path, config)
 
 

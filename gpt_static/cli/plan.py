@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gpt_static.config.options import add_flags, from_values, to_values
 from gpt_static.config.plan import PlanConfig
 from gpt_static.config.train import BatchOptions, train_config
-from gpt_static.errors import InputError
+from gpt_static.errors import InputError, warn
 
 if TYPE_CHECKING:
     from gpt_static.planning.search import Estimate
@@ -31,7 +31,7 @@ def run(flags: dict[str, Any]) -> None:
     from gpt_static.planning.wording import as_flags, what_would_fit
 
     config = from_values(PlanConfig, flags)
-    given = {name: value for name, value in to_values(config).items() if value is not None and value is not False}
+    given = {name: value for name, value in to_values(config).items() if value not in (None, ()) and value is not False}
     shared = {name: value for name, value in given.items() if name not in _NOT_PASSED_ON}
     workload, capacity = _workload(shared), config.memory_gb * 1e9
     batch = BatchOptions(config.micro_batch_size, config.global_batch_size)
@@ -58,14 +58,18 @@ def run(flags: dict[str, Any]) -> None:
 def _workload(flags: dict[str, Any]) -> "Workload":
     from gpt_static.interchange.origin import open_model
     from gpt_static.machine import may_use_gpu
-    from gpt_static.model.families import build_model
+    from gpt_static.optim.optimizer import make_optimizer
     from gpt_static.planning.workload import Workload
+    from gpt_static.registry import load_plugins
     from gpt_static.train.inputs import model_config, sequence_length
 
     training = train_config(flags | {"dry_run": True})
-    sizes = model_config(training, open_model(training.model.model_name_or_path).config)
+    registry = load_plugins(training.plugins)
+    origin = open_model(training.model.model_name_or_path, registry)
+    warn(*origin.warnings)
+    sizes, optimizer = model_config(training, origin.config, registry), make_optimizer(training.optimizer, registry)
     gpu = may_use_gpu(training.hardware.device)
-    return Workload(build_model(sizes), sequence_length(training, sizes), gpu, training.hardware)
+    return Workload(sizes.build(), optimizer, sequence_length(training, sizes), gpu, training.hardware)
 
 
 def _note(workload: "Workload") -> str:

@@ -1,10 +1,10 @@
-"""Train a tiny model on each layout that this machine allows, and compare it with a float64 reference."""
+"""Train tiny models on each layout that this machine allows, and compare them with a reference."""
 
 import argparse
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gpt_static.config.options import add_flags, from_values, option
+from gpt_static.config.options import add_flags, from_values, option, plugins_option
 from gpt_static.errors import RunError
 
 
@@ -16,6 +16,7 @@ class SelfcheckConfig:
     workers: int | None = option(
         None, at_least=1, help="The most workers in a layout. By default, the GPUs, or the cores but at least 2."
     )
+    plugins: tuple[str, ...] = plugins_option()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def run(flags: dict[str, Any]) -> None:
     workers = config.workers or (gpu_count() if device == "gpu" else max(2, usable_cores()))
     print(f"Checking layouts of up to {workers} worker(s) on the {device}. Errors are relative, over five updates.")
     outcomes = []
-    for outcome in check_layouts(device, workers):
+    for outcome in check_layouts(device, workers, config.plugins):
         outcomes.append(outcome)
         layout = " ".join(f"--{name}" if v is True else f"--{name} {v}" for name, v in outcome.flags.items())
         errors = f"loss {outcome.loss_error:.0e}  grad_norm {outcome.norm_error:.0e}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from gpt_static.config.options import option
+from gpt_static.config.options import option, plugins_option
 from gpt_static.errors import InputError
 
 
@@ -21,8 +21,11 @@ class ConvertConfig:
     weights_format: Literal["pdparams", "safetensors"] | None = option(
         None, help="The kind of weights file. Only --to paddlenlp has a choice, and its default is pdparams."
     )
-    weights_only: bool = option(False, help="Leave out Adam's state and the run's progress, as the other formats do.")
+    weights_only: bool = option(
+        False, help="Leave out the optimizer's state and the run's progress, as the other formats do."
+    )
     overwrite: bool = option(False, help="Replace the model at the destination if there is one.")
+    plugins: tuple[str, ...] = plugins_option()
 
     def __post_init__(self) -> None:
         if self.weights_format == "pdparams" and self.to != "paddlenlp":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpt_static.config.options import option
+from gpt_static.config.options import option, plugins_option
 from gpt_static.errors import InputError
 
 MODEL_HELP = "A checkpoint in any format that convert reads, a run folder (its newest checkpoint) or a hub name."
@@ -17,6 +17,7 @@ class LoadingOptions:
         None, help="`bytes`, a preset, a hub name, a tokenizer.json or its folder. By default, the model's own."
     )
     device: Literal["cpu", "gpu"] | None = option(None, help="By default, a GPU if there is one.")
+    plugins: tuple[str, ...] = plugins_option()
 
 
 @dataclass(frozen=True)

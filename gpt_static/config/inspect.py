@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from gpt_static.config.options import option
+from gpt_static.config.options import option, plugins_option
 from gpt_static.config.train import DEFAULT_SEQ_LEN, FileOptions, LoopOptions, parse_split
 from gpt_static.errors import InputError
 
@@ -22,6 +22,7 @@ class InspectConfig:
     split: str = option(FileOptions.split, help="As in training, for the samples.")
     blend: Literal["size", "equal"] = option(FileOptions.blend, help="As in training, for the samples.")
     seed: int = option(LoopOptions.seed, at_least=0, help="As in training, for the samples.")
+    plugins: tuple[str, ...] = plugins_option()
 
     def __post_init__(self) -> None:
         parse_split(self.split)

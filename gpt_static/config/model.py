@@ -1,160 +1,119 @@
-"""A model's architecture, under the key names of PaddleNLP's config.json."""
+"""The sizes and constants that models of every family have, under the key names of config.json."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta
 
 from gpt_static.errors import InputError
-from gpt_static.files import read_json_object
+from gpt_static.registry import Extension, Registry
 
-CONFIG_NAMES = ("config.json", "model_config.json")
+Size = Annotated[int, Meta(gt=0, description="a whole number above 0")]
+Scale = Annotated[float, Meta(gt=0, le=sys.float_info.max, description="a number above 0")]
+Probability = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
+Epsilon = Annotated[float, Meta(gt=0, le=1e-3, description="above 0, and at most the 0.001 that Paddle takes")]
+TokenId = Annotated[int, Meta(description="a token id")]
+TokenIds = Annotated[tuple[int, ...], Meta(min_length=1, description="a list of them")]
 
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "max_position_embeddings",
-)
-_SCALES = ("initializer_range", "layer_norm_eps", "scale_qk_coeff", "rope_theta")
-_SWITCHES = ("tie_word_embeddings", "layer_sharing")
-_DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
-_TOKEN_IDS = ("eos_token_id", "bos_token_id", "pad_token_id", "eol_token_id")
-
-# Options that change what the model computes, with the values that we implement.
-_SUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    "model_type": ("gpt", "gpt-cn", "llama"),
-    "hidden_act": ("gelu",),
-    "hidden_activation": ("gelu",),
-    "normalize_before": (True,),
-    "fuse_attention_ffn": (False,),
-}
-_LLAMA_ONLY = ("num_key_value_heads", "rope_theta", "tie_word_embeddings", "layer_sharing")
+_TRAINING_ONLY = ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range")
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    """Sizes and constants of a model of either family."""
+class Preset:
+    """A named size."""
 
-    vocab_size: int
-    hidden_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    intermediate_size: int
-    max_position_embeddings: int = 1024
-    model_type: str = "gpt"
-    hidden_dropout_prob: float = 0.1
-    attention_probs_dropout_prob: float = 0.1
-    initializer_range: float = 0.02
-    layer_norm_eps: float = 1e-5
-    scale_qk_coeff: float = 1.0
-    eos_token_id: int | None = None
-    bos_token_id: int | None = None
-    pad_token_id: int | None = None
-    eol_token_id: int | None = None
-    num_key_value_heads: int | None = None
-    rope_theta: float | None = None
-    tie_word_embeddings: bool = True
-    layer_sharing: bool = False
-    """Each block runs twice in a row, with one set of weights."""
+    config: Mapping[str, Any]
+    """As in config.json."""
+    weights: str | None = None
+    tokenizer: str | None = None
+    """The hub names under which they are published. With None, PaddleNLP is asked for the preset's name."""
+
+
+@dataclass(frozen=True)
+class ModelConfig(Extension):
+    model_type: ClassVar[str]
+    presets: ClassVar[Mapping[str, Preset]] = {}
+
+    vocab_size: Size
+    hidden_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    intermediate_size: Size
+    max_position_embeddings: Size = 1024
+    hidden_dropout_prob: Probability = 0.0
+    attention_probs_dropout_prob: Probability = 0.0
+    initializer_range: Scale = 0.02
+    layer_norm_eps: Epsilon = 1e-5
+    eos_token_id: TokenId | TokenIds | None = None
+    bos_token_id: TokenId | None = None
+    pad_token_id: TokenId | None = None
+    eol_token_id: TokenId | None = None
 
     def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            whole = type(value) is int
-            number = whole or (type(value) is float and math.isfinite(value))
-            if name in _LLAMA_ONLY and value is None and getattr(ModelConfig, name) is None:
-                continue
-            if name in _SWITCHES and type(value) is not bool:
-                raise InputError(f"{name} is {value!r}, but must be true or false.")
-            if name in (*_SIZES, "num_key_value_heads") and not (whole and value > 0):
-                raise InputError(f"{name} is {value!r}, but must be a whole number above 0.")
-            if name in _SCALES and not (number and value > 0):
-                raise InputError(f"{name} is {value!r}, but must be a number above 0.")
-            if name in _DROPOUTS and not (number and 0 <= value < 1):
-                raise InputError(f"{name} is {value!r}, but must be at least 0 and below 1.")
-            if name in _TOKEN_IDS and value is not None and not whole:
-                raise InputError(f"{name} is {value!r}, but must be a token id.")
-        if self.layer_norm_eps > 1e-3:
-            raise InputError(f"layer_norm_eps is {self.layer_norm_eps}, but Paddle takes at most 0.001.")
-        if self.hidden_size % self.num_attention_heads:
-            raise InputError(
-                f"hidden_size {self.hidden_size} must be a multiple of num_attention_heads {self.num_attention_heads}."
-            )
-        self._check_family()
+        if problems := list(self.problems()):
+            raise InputError(" ".join(problems))
 
-    def _check_family(self) -> None:
-        if self.model_type == "llama":
-            fixed: dict[str, tuple[Any, ...]] = {"scale_qk_coeff": (1,)}
-        else:
-            fixed = {name: (getattr(ModelConfig, name),) for name in _LLAMA_ONLY}
-            fixed["num_key_value_heads"] = (None, self.num_attention_heads)
-        for name, allowed in fixed.items():
-            if (value := getattr(self, name)) not in allowed:
-                raise InputError(f"{name} is {value!r}, which is not implemented for model_type {self.model_type}.")
-        if self.num_attention_heads % self.kv_heads:
-            raise InputError(
-                f"num_attention_heads {self.num_attention_heads} must be a multiple of num_key_value_heads "
-                f"{self.kv_heads}."
-            )
-        if self.model_type == "llama" and (self.rope_theta is None or self.head_size % 2):
-            raise InputError(f"Rotary positions need rope_theta and an even head size, which is {self.head_size}.")
+    @classmethod
+    def registered_name(cls) -> str:
+        if not isinstance(vars(cls).get("model_type"), str):
+            raise InputError(f"The family {cls.__name__} needs a model_type of its own.")
+        return cls.model_type
+
+    def problems(self) -> Iterator[str]:
+        """What is wrong between keys that are each valid."""
+        heads = self.num_attention_heads
+        if self.hidden_size % heads:
+            yield f"hidden_size {self.hidden_size} must be a multiple of num_attention_heads {heads}."
+        if heads % self.kv_heads:
+            yield f"num_attention_heads {heads} must be a multiple of num_key_value_heads {self.kv_heads}."
 
     @property
     def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
-
-    @property
-    def block_passes(self) -> int:
-        return 2 if self.layer_sharing else 1
+        return self.num_attention_heads
 
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
 
+    @property
+    def block_passes(self) -> int:
+        """How often a token goes through each block."""
+        return 1
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """Every id that ends a text."""
+        ids = self.eos_token_id
+        return () if ids is None else (ids,) if isinstance(ids, int) else ids
+
+    @property
+    def kin(self) -> str:
+        """Types that differ only after a hyphen are one architecture."""
+        return self.model_type.split("-")[0]
+
     def architecture(self) -> dict[str, Any]:
         """What must be equal for two runs to share weights."""
-        names = (*_SIZES, "layer_norm_eps", "scale_qk_coeff", *_LLAMA_ONLY)
-        return {name: getattr(self, name) for name in names} | {"num_key_value_heads": self.kv_heads}
+        values = {name: msgspec.to_builtins(value) for name, value in vars(self).items()}
+        own = {name: v for name, v in values.items() if name not in _TRAINING_ONLY and not name.endswith("_token_id")}
+        return {"model_type": self.kin} | own | {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
 
     def to_json(self) -> dict[str, Any]:
-        foreign = ("scale_qk_coeff",) if self.model_type == "llama" else _LLAMA_ONLY
-        return {name: value for name, value in vars(self).items() if value is not None and name not in foreign}
-
-    @classmethod
-    def from_json(cls, content: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "ModelConfig":
-        """Read the keys of any PaddleNLP version. Those that only steer PaddleNLP's execution are passed over."""
-        nested = content.get("init_args")
-        if isinstance(nested, list) and nested and isinstance(nested[0], dict):
-            content = nested[0]  # PaddleNLP 2.4 keeps the sizes with the inner model's arguments.
-        content = {**(defaults or {}), **content}
-        for name, supported in _SUPPORTED.items():
-            if name in content and content[name] not in supported:
-                choices = " or ".join(map(repr, supported))
-                raise InputError(f"{name} is {content[name]!r}, but only {choices} is implemented.")
-        values = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
-        missing = [name for name in _SIZES[:4] if name not in values]
-        if missing:
-            raise InputError(f"{', '.join(missing)} must be given.")
-        if values.get("intermediate_size") is None and type(values["hidden_size"]) is int:
-            values["intermediate_size"] = 4 * values["hidden_size"]
-        return cls(**{"intermediate_size": 0, **values})
+        unset = {field.name for field in dataclasses.fields(self) if field.default is None}
+        values = {name: value for name, value in vars(self).items() if value is not None or name not in unset}
+        content: dict[str, Any] = msgspec.json.decode(msgspec.json.encode({"model_type": self.model_type} | values))
+        return content
 
 
-def config_file(folder: Path) -> Path:
-    for name in CONFIG_NAMES:
-        if (folder / name).is_file():
-            return folder / name
-    raise InputError(f"{folder} has no config.json. A model folder needs one that gives the model's sizes.")
-
-
-def read_model_config(folder: Path) -> ModelConfig:
-    path = config_file(folder)
-    content = read_json_object(path)
-    try:
-        return ModelConfig.from_json(content)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+def presets_of(registry: Registry) -> dict[str, Preset]:
+    """By name, each with its family's model_type in its config."""
+    found: dict[str, Preset] = {}
+    for model_type, family in registry.of(ModelConfig).items():
+        for name, preset in vars(family).get("presets", {}).items():
+            if name in found:
+                raise InputError(f"{found[name].config['model_type']} and {model_type} both have a preset {name}.")
+            found[name] = dataclasses.replace(preset, config={**preset.config, "model_type": model_type})
+    return found

@@ -35,6 +35,10 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def plugins_option() -> Any:
+    return option((), help="Python files or modules that register families, optimizers or callbacks.")
+
+
 @dataclass(frozen=True)
 class Option:
     """One flag, as declared by `option` and the field's annotation."""
@@ -59,8 +63,8 @@ class Option:
 
     def parse(self, value: Any) -> Any:
         """Return `value`, which is text or already typed, as this flag's type; refuse one out of range."""
-        if value is None and self.default is None:
-            return None
+        if value is None and self.default in (None, ()):
+            return self.default
         if self.many:
             return tuple(map(self._parse_one, value if isinstance(value, list | tuple) else [value]))
         return self._parse_one(value)
@@ -136,7 +140,7 @@ def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
                 parser.add_argument(flag.name, metavar=flag.positional, help=flag.help)
                 continue
             default = " ".join(flag.default) if isinstance(flag.default, tuple) else flag.default
-            note = " Required." if flag.required else "" if default is None else f" Default: {default}."
+            note = " Required." if flag.required else "" if default in (None, "") else f" Default: {default}."
             extra: dict[str, Any] = {"nargs": "?", "const": "true"} if flag.kind is bool else {}
             section.add_argument(
                 *flag.aliases,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gpt_static.config.options import option
+from gpt_static.config.options import option, plugins_option
 from gpt_static.errors import InputError
 
 
@@ -29,8 +29,10 @@ class PlanConfig:
     use_amp: bool = option(False, help="As in training.")
     amp_level: Literal["O1", "O2"] | None = option(None, help="As in training.")
     amp_dtype: Literal["bfloat16", "float16"] | None = option(None, help="As in training.")
+    optimizer: str | None = option(None, help="As in training.")
     top: int = option(10, at_least=1, help="How many layouts to list.")
     json: bool = option(False, help="Print one JSON object.")
+    plugins: tuple[str, ...] = plugins_option()
 
     def __post_init__(self) -> None:
         if not self.use_amp and (self.amp_level or self.amp_dtype):

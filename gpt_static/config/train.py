@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gpt_static.config.file import read_flags
-from gpt_static.config.options import from_values, option
+from gpt_static.config.options import from_values, option, plugins_option
 from gpt_static.errors import InputError
 
 DEFAULT_SEQ_LEN = 1024
@@ -23,7 +23,7 @@ class ModelOptions:
     model_name_or_path: str = option(
         help="A preset or a folder with only config.json (random weights), a checkpoint of any format, or a hub name."
     )
-    model_type: Literal["gpt", "gpt-cn", "llama"] | None = option(None, help="Checked against the model, if given.")
+    model_type: str | None = option(None, help="Checked against the model, if given.")
     tokenizer_name_or_path: str | None = option(
         None, help="The tokenizer that checkpoints carry. By default, the dataset's or the model's."
     )
@@ -83,8 +83,9 @@ class BatchOptions:
 
 @dataclass(frozen=True)
 class OptimizerOptions:
-    """AdamW."""
+    """Optimizer."""
 
+    optimizer: str = option("adamw", help="`adamw`, or one that a plugin registers.")
     max_lr: float = option(1e-4, at_least=0, help="The learning rate at the end of the warm-up.")
     min_lr: float = option(1e-5, at_least=0, help="The learning rate from --decay_steps on.")
     warmup_rate: float = option(0.01, at_least=0, help="The warm-up, as a share of --decay_steps.")
@@ -125,7 +126,7 @@ class LoopOptions:
     save_steps: int = option(500, at_least=1, help="Steps between checkpoints. The last step is saved too.")
     save_total_limit: int | None = option(None, at_least=1, help="Keep only this many checkpoints, the newest.")
     save_only_model: bool = option(
-        False, help="Save weights alone, a third of the size. A run cannot resume from them."
+        False, help="Save weights alone, without the optimizer's state. A run cannot resume from them."
     )
     max_restarts: int = option(
         0, at_least=0, help="How often `gpt-static train` restarts failed workers from the last checkpoint."
@@ -220,6 +221,7 @@ class TrainConfig:
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     hardware: DeviceOptions = field(default_factory=DeviceOptions)
     config: Path | None = option(None, help="A YAML or JSON file of flags. Those on the command line win.")  # noqa: RUF009
+    plugins: tuple[str, ...] = plugins_option()
 
 
 def train_config(flags: Mapping[str, Any]) -> TrainConfig:

@@ -1,5 +1,6 @@
 """From windows of ids to the five arrays that a program is fed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,10 +33,13 @@ def check_id_range(ids: Ids, vocab_size: int, source: str) -> None:
         )
 
 
-def make_batch(windows: NDArray[np.int64], eos_id: int | None, vocab_size: int) -> Batch:
-    """`windows` is [n, seq_len + 1]. No loss is taken where the input token is end-of-text."""
-    arrays = _index.batch_arrays(windows, eos_id, vocab_size)
+def make_batch(windows: NDArray[np.int64], end_ids: Sequence[int], vocab_size: int) -> Batch:
+    """`windows` is [n, seq_len + 1]. No loss is taken where the input token ends a text."""
+    arrays = _index.batch_arrays(windows, end_ids[0] if end_ids else None, vocab_size)
     if arrays is None:
         check_id_range(windows, vocab_size, "The dataset in --input_dir")
         raise AssertionError("The two checks of the ids disagree.")
-    return Batch(*arrays)
+    batch = Batch(*arrays)
+    if len(end_ids) > 1:
+        batch.loss_mask[np.isin(batch.tokens, end_ids)] = 0
+    return batch

@@ -25,6 +25,7 @@ from gpt_static.parallel.strategy import Precision
 
 _Job = Literal["logits", "losses"]
 
+_MOST_LOGITS = 1 << 26
 _ALONE = Ring("model", 0, (0,), 0)
 
 
@@ -68,7 +69,12 @@ class Decoder:
 
     def losses(self, ids: Ids, last: int) -> NDArray[np.float32]:
         """[last]: the cross-entropy of each of the last ids, given those before it."""
-        return self._run("losses", ids[:-1], last, {"labels": ids[-last:].astype(np.int64)[:, None]}).ravel()
+        # A few rows at a time, each run adding to the cache: all the logits of a long window would not fit.
+        rows, parts = max(1, _MOST_LOGITS // self.config.vocab_size), []
+        for first in range(len(ids) - last, len(ids), rows):
+            labels = ids[first : first + rows].astype(np.int64)[:, None]
+            parts.append(self._run("losses", ids[: first + len(labels) - 1], len(labels), {"labels": labels}))
+        return np.concatenate(parts).ravel()
 
     def _run(self, job: _Job, ids: Ids, last: int, feed: dict[str, NDArray[np.generic]]) -> NDArray[np.float32]:
         ids = np.array(ids, np.int64)
@@ -95,9 +101,9 @@ class Decoder:
             layers = Layers(weights, inputs, _ALONE, Precision(), self._device, past)
             x = None
             for segment in (model.embedding, *model.blocks):
-                x = segment.forward(layers, x)
+                x, _ = segment.run(layers, x)
             # The head is the largest product, so it sees only the rows that are asked for.
-            x = model.head.forward(layers, ops.embedding(x, inputs.ids("rows")))
+            x, _ = model.head.run(layers, ops.embedding(x, inputs.ids("rows")))
             if job == "losses":
                 x = token_losses(x, graph.data("labels", [-1, 1], "int64"), self.config.vocab_size, _ALONE)
             output = Variable(job, (1, x.shape[1]))

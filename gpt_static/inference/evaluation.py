@@ -13,7 +13,7 @@ from gpt_static.inference.windows import sliding_windows
 
 def evaluate(config: EvaluateConfig, progress: Callable[[int, int], None]) -> Score:
     """`progress` is told how many tokens have been scored, and how many will be."""
-    model = Pretrained(config.name_or_path, config.model.tokenizer, config.model.device)
+    model = Pretrained(config.name_or_path, config.model.tokenizer, config.model.device, config.model.plugins)
     scores, tokens = _scores(model, config)
     total = Score()
     for score in scores:

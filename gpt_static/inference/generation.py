@@ -18,8 +18,14 @@ if TYPE_CHECKING:
 
 def end_of_text(tokenizer: Tokenizer, config: ModelConfig) -> int | None:
     """The tokenizer knows best: PaddleNLP's configs often keep a default that belongs to another vocabulary."""
-    known = (tokenizer.eos_id, config.eos_token_id)
+    known = (tokenizer.eos_id, *config.end_ids)
     return next((token for token in known if token is not None and 0 <= token < config.vocab_size), None)
+
+
+def stop_ids(tokenizer: Tokenizer, config: ModelConfig) -> tuple[int, ...]:
+    """All that the config lists, unless they are another vocabulary's."""
+    first = end_of_text(tokenizer, config)
+    return () if first is None else config.end_ids if first in config.end_ids else (first,)
 
 
 def encode_prompt(prompt: str, tokenizer: Tokenizer, config: ModelConfig) -> list[int]:
@@ -43,9 +49,9 @@ def encode_prompt(prompt: str, tokenizer: Tokenizer, config: ModelConfig) -> lis
 
 
 def continue_ids(
-    decoder: "Decoder", prompt: Sequence[int], options: SamplingOptions, vocab_size: int, stop: int | None
+    decoder: "Decoder", prompt: Sequence[int], options: SamplingOptions, vocab_size: int, stop: Sequence[int]
 ) -> Iterator[int]:
-    """Yield ids below `vocab_size`, until `stop` is drawn."""
+    """Yield ids below `vocab_size`, until one of `stop` is drawn."""
     random, context = np.random.default_rng(options.seed), list(prompt)
     positions = decoder.config.max_position_embeddings
     for _ in range(options.max_new_tokens):
@@ -53,7 +59,7 @@ def continue_ids(
             # Moving the tokens voids the cache, so room is made for many at once.
             context = context[-max(1, positions // 2) :]
         token = choose(decoder.logits(np.array(context), last=1)[0, :vocab_size], options, random)
-        if token == stop:
+        if token in stop:
             return
         context.append(token)
         yield token

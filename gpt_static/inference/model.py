@@ -1,6 +1,6 @@
 """The model that `gpt_static.load` returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from os import PathLike
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from gpt_static.config.generate import SamplingOptions
 from gpt_static.config.options import from_values
 from gpt_static.errors import InputError
-from gpt_static.inference.generation import continue_ids, decode_stream, encode_prompt, end_of_text
+from gpt_static.inference.generation import continue_ids, decode_stream, encode_prompt, stop_ids
 from gpt_static.inference.pretrained import Pretrained
 
 
@@ -59,7 +59,7 @@ class LanguageModel:
         options = from_values(SamplingOptions, {"max_new_tokens": max_new_tokens, **given})
         tokenizer, config = self._pretrained.tokenizer, self._decoder.config
         context = encode_prompt(prompt, tokenizer, config)
-        ids = continue_ids(self._decoder, context, options, tokenizer.vocab_size, end_of_text(tokenizer, config))
+        ids = continue_ids(self._decoder, context, options, tokenizer.vocab_size, stop_ids(tokenizer, config))
         return decode_stream(tokenizer, context, ids)
 
     def _checked(self, input_ids: ArrayLike) -> NDArray[np.int64]:
@@ -81,10 +81,14 @@ class LanguageModel:
 
 
 def load(
-    name_or_path: str | PathLike[str], *, tokenizer: str | PathLike[str] | None = None, device: str | None = None
+    name_or_path: str | PathLike[str],
+    *,
+    tokenizer: str | PathLike[str] | None = None,
+    device: str | None = None,
+    plugins: Sequence[str] = (),
 ) -> LanguageModel:
     """Open a checkpoint in any format that `gpt-static convert` reads, a run's newest checkpoint, or a hub model.
 
     `tokenizer` replaces the model's own. `device` is `cpu` or `gpu`; by default, a GPU if there is one.
     """
-    return LanguageModel(Pretrained(name_or_path, tokenizer, device))
+    return LanguageModel(Pretrained(name_or_path, tokenizer, device, plugins))

@@ -1,14 +1,14 @@
 """A trained model's files. Its sizes and tokenizer can be checked against the input before any weight is read."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from gpt_static.backend.process import start_paddle, untuned_environment
-from gpt_static.checkpoint.tensors import check_shapes
-from gpt_static.errors import InputError
+from gpt_static.errors import InputError, warn
 from gpt_static.interchange.origin import open_pretrained
-from gpt_static.model.families import build_model
+from gpt_static.registry import load_plugins
 from gpt_static.tokenizer.loading import Tokenizer, has_tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -17,13 +17,18 @@ if TYPE_CHECKING:
 
 class Pretrained:
     def __init__(
-        self, name_or_path: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None, device: str | None
+        self,
+        name_or_path: str | os.PathLike[str],
+        tokenizer: str | os.PathLike[str] | None,
+        device: str | None,
+        plugins: Sequence[str] = (),
     ) -> None:
         if device not in (None, "cpu", "gpu"):
             raise InputError(f"--device is {device!r}, which gpt-static does not support. Use cpu or gpu.")
         self._device = device
         self._name = os.fspath(name_or_path)
-        self._origin = open_pretrained(self._name)
+        self._origin = open_pretrained(self._name, load_plugins(plugins))
+        warn(*self._origin.warnings)
         self.config = self._origin.config
         self._named_tokenizer = None if tokenizer is None else self._fitting(os.fspath(tokenizer))
 
@@ -42,10 +47,10 @@ class Pretrained:
 
     def start(self) -> "Decoder":
         """Start Paddle, and read the weights."""
-        model, weights = build_model(self.config), self._origin.weights
+        model, weights = self.config.build(), self._origin.weights
         if weights is None:
             raise InputError(f"{self._name} has no weights. Name a checkpoint, a run folder or a hub model.")
-        check_shapes(weights.shapes, model.shapes, self._name)
+        self._origin.check(model, self._name)
         with untuned_environment():
             start_paddle()
         # These import Paddle, which must come after its settings.

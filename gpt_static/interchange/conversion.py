@@ -7,15 +7,15 @@ from pathlib import Path
 from gpt_static.checkpoint import native
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.checkpoint.manifest import Progress
-from gpt_static.checkpoint.tensors import Piece, TensorSource, check_shapes
+from gpt_static.checkpoint.tensors import Piece, TensorSource
 from gpt_static.config.convert import ConvertConfig
-from gpt_static.errors import InputError
+from gpt_static.errors import InputError, warn
 from gpt_static.files import write_json
 from gpt_static.interchange import huggingface, paddlenlp
 from gpt_static.interchange.destination import check_destination, staged
 from gpt_static.interchange.files.stored import bands
 from gpt_static.interchange.origin import Origin, open_pretrained
-from gpt_static.model.families import build_model
+from gpt_static.registry import load_plugins
 from gpt_static.tokenizer.export import export_tokenizer
 from gpt_static.tokenizer.loading import has_tokenizer, load_tokenizer
 from gpt_static.tokenizer.spec import TokenizerSpec
@@ -33,18 +33,19 @@ class Conversion:
 def convert(config: ConvertConfig) -> Conversion:
     destination = config.destination.expanduser()
     check_destination(destination, config.overwrite)
-    origin = open_pretrained(config.source)
+    origin = open_pretrained(config.source, load_plugins(config.plugins))
+    warn(*origin.warnings)
     if origin.folder and origin.folder.resolve().is_relative_to(destination.resolve()):
         raise InputError(f"The destination {destination} holds the source. Name a new folder.")
-    weights, model = origin.weights, build_model(origin.config)
+    weights, model = origin.weights, origin.config.build()
     assert weights is not None
-    check_shapes(weights.shapes, model.shapes, config.source)
+    origin.check(model, config.source)
     tokenizer = _tokenizer(config, origin)
     sizes = origin.config
     if tokenizer and sizes.eos_token_id is None:
         sizes = replace(sizes, eos_token_id=tokenizer.eos_id)
 
-    notes = []
+    notes: list[str] = []
     with staged(destination, config.overwrite) as folder:
         if config.to == "native":
             write_json(folder / "config.json", sizes.to_json())
@@ -53,11 +54,7 @@ def convert(config: ConvertConfig) -> Conversion:
         elif config.to == "paddlenlp":
             paddlenlp.write(folder, sizes, weights, safetensors=config.weights_format == "safetensors")
         else:
-            huggingface.write(folder, sizes, weights)
-            if sizes.scale_qk_coeff != 1:
-                notes.append("transformers has no scale_qk_coeff, so the query weights were multiplied by its root.")
-            if sizes.layer_sharing:
-                notes.append("transformers has no layer sharing, so each block was written twice.")
+            notes += huggingface.write(folder, sizes, weights)
         if tokenizer is None:
             notes.append("The source has no tokenizer. To write one, pass --tokenizer_name_or_path.")
         elif config.to == "native":
@@ -72,7 +69,11 @@ def _tokenizer(config: ConvertConfig, origin: Origin) -> TokenizerSpec | None:
     if name is None:
         if origin.folder and not has_tokenizer(origin.folder):
             return None
-        name = str(origin.folder.absolute()) if origin.folder else config.source
+        name = (
+            str(origin.folder.absolute())
+            if origin.folder
+            else (origin.preset and origin.preset.tokenizer) or config.source
+        )
     tokenizer = load_tokenizer(name).spec
     if tokenizer.vocab_size > origin.config.vocab_size:
         raise InputError(
@@ -96,6 +97,7 @@ def _write_manifest(folder: Path, origin: Origin, weights_only: bool) -> None:
     progress, stream = None, None
     if not weights_only and isinstance(origin.weights, native.NativeCheckpoint):
         progress, stream = origin.weights.manifest.progress, origin.weights.manifest.stream
-    elif not weights_only and origin.adam_updates is not None:
-        progress = Progress(updates=origin.adam_updates)
-    native.write_manifest(folder, 1, progress, stream)
+    elif not weights_only and origin.updates is not None:
+        progress = Progress(updates=origin.updates)
+    extensions = replace(origin.extensions, callbacks={}) if weights_only else origin.extensions
+    native.write_manifest(folder, 1, progress, stream, extensions)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,43 +11,7 @@ from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.config.model import ModelConfig
 from gpt_static.errors import InputError
 from gpt_static.interchange.files.stored import Stored, bands
-
-
-@dataclass(frozen=True)
-class Rule:
-    """One of our tensors is `theirs`, side by side. In a table, `{n}` is each layer and `{p}` is weight and bias."""
-
-    ours: str
-    theirs: tuple[str, ...]
-    qkv_first: bool = False
-    """Their columns run by q/k/v and then by head; ours run by head first."""
-    transposed: bool = False
-
-
-@dataclass(frozen=True)
-class Names:
-    """How one toolkit names one family's tensors."""
-
-    rules: tuple[Rule, ...]
-    prefix: str = ""
-    """Left out by a model that was saved without its head."""
-    tied: tuple[tuple[str, str], ...] = ()
-    """Their optional copies, each with the tensor of ours that it must equal."""
-    buffers: str = ""
-    """A pattern for tensors that are not weights."""
-
-    def expand(self, layers: int) -> list[Rule]:
-        return [
-            Rule(
-                rule.ours.format(n=layer, p=part),
-                tuple(self.prefix + name.format(n=layer, p=part) for name in rule.theirs),
-                rule.qkv_first,
-                rule.transposed,
-            )
-            for rule in self.rules
-            for layer in (range(layers) if "{n}" in rule.ours else [0])
-            for part in (("weight", "bias") if "{p}" in rule.ours else [""])
-        ]
+from gpt_static.model.names import Names, Rule
 
 
 def _swap_groups(values: NDArray[np.float32], outer: int, inner: int) -> NDArray[np.float32]:

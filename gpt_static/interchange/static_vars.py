@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from gpt_static.checkpoint.tensors import MOMENTS, moment_name
+from gpt_static.checkpoint.tensors import state_name
 from gpt_static.errors import InputError
 from gpt_static.interchange.files.pickle_file import read_pickle
 from gpt_static.interchange.files.stored import Span, Stored
-from gpt_static.interchange.mappings import LAYER, POSITIONS, QKV, WORDS
-from gpt_static.interchange.renaming import Names, Rule
+from gpt_static.model.family import Family
+from gpt_static.model.names import Names
 
 _HEADER = struct.Struct("<IQIi")  # Version, levels of detail, version, and the length of the descriptor.
 _DTYPES = {4: "float16", 5: "float32", 6: "float64", 22: "bfloat16"}
 _COUNTERS = r".*_beta[12]_pow_acc_0|(learning_rate|loss_scaling|num_good_steps|num_bad_steps)_\d+|@LR_DECAY_COUNTER@"
+_MOMENTS = ("moment1", "moment2")
 _MANY_UPDATES = 100_000  # By then, both of Adam's corrections are 1 in fp32.
 
 
@@ -49,31 +50,16 @@ def _varints(content: bytes) -> Iterator[int]:
         yield sum((byte & 0x7F) << 7 * place for place, byte in enumerate(number))
 
 
-def _rules(layers: int) -> Iterator[Rule]:
-    """Paddle numbered each kind of layer in the order of construction."""
-    yield Rule(WORDS, ("embedding_0.w_0",))
-    yield Rule(POSITIONS, ("embedding_1.w_0",))
-    for part, suffix in (("weight", "w_0"), ("bias", "b_0")):
-        yield Rule(f"gpt.decoder.norm.{part}", (f"layer_norm_{2 * layers}.{suffix}",))
-        for layer in range(layers):
-            linear = [f"linear_{6 * layer + index}.{suffix}" for index in range(6)]
-            norms = [f"layer_norm_{2 * layer + index}.{suffix}" for index in range(2)]
-            yield Rule(QKV.format(n=layer, p=part), tuple(linear[:3]), qkv_first=True)
-            modules = ("self_attn.out_proj", "linear1", "linear2", "norm1", "norm2")
-            for module, theirs in zip(modules, linear[3:] + norms, strict=True):
-                yield Rule(f"{LAYER.format(n=layer)}{module}.{part}", (theirs,))
-
-
 def has_moments(variables: Mapping[str, Stored]) -> bool:
     return any(name.endswith(("_moment1_0", "_moment2_0")) for name in variables)
 
 
-def names_of(variables: Mapping[str, Stored], layers: int) -> Names:
-    rules = list(_rules(layers))
+def names_of(variables: Mapping[str, Stored], config: Family) -> Names:
+    rules = config.static_names().rules
     moments = [
-        replace(rule, ours=moment_name(rule.ours, moment), theirs=tuple(f"{name}_{moment}_0" for name in rule.theirs))
+        replace(rule, ours=state_name(rule.ours, moment), theirs=tuple(f"{name}_{moment}_0" for name in rule.theirs))
         for rule in rules
-        for moment in (MOMENTS if has_moments(variables) else ())
+        for moment in (_MOMENTS if has_moments(variables) else ())
     ]
     return Names((*rules, *moments), buffers=_COUNTERS)
 

@@ -1,1 +1,1 @@
-"""Model families: a parameter table and segments each."""
+"""The family interface, the parameter table, the criterion, and the blocks that families share."""

@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.config.model import ModelConfig
+from gpt_static.errors import InputError
 
 if TYPE_CHECKING:
     from gpt_static.backend.graph import Value
@@ -27,26 +28,57 @@ class Parameter:
     shape: tuple[int, ...]
     """The global shape, whatever the layout."""
     role: Literal["embedding", "linear", "norm"]
+    """Under AMP, a segment gets a linear layer's in 16 bits, a norm's in fp32, and a table like the residual stream."""
     mean: float = 0.0
     std: float = 0.0
     split_axis: int | None = None
     """The axis that tensor parallelism divides. With None, each rank has a copy."""
+    decays: bool = False
+    hidden_matrix: bool = False
+    """It maps activations to activations, unlike a table of tokens or a vector."""
+    partial_gradient: bool = False
+    """Each rank applies its copy to other features, so the gradient is summed over the tensor-parallel ring."""
 
-    @property
-    def decays(self) -> bool:
-        return len(self.shape) > 1
+    @classmethod
+    def column(cls, layer: str, inputs: int, outputs: int, std: float) -> Self:
+        """The weight that `Layers.column` reads."""
+        return cls(f"{layer}.weight", (inputs, outputs), "linear", 0, std, 1, decays=True, hidden_matrix=True)
+
+    @classmethod
+    def row(cls, layer: str, inputs: int, outputs: int, std: float) -> Self:
+        """The weight that `Layers.row` reads."""
+        return cls(f"{layer}.weight", (inputs, outputs), "linear", 0, std, 0, decays=True, hidden_matrix=True)
+
+    @classmethod
+    def table(cls, layer: str, rows: int, width: int, std: float, *, split: bool = True) -> Self:
+        """`Layers.words` and `Layers.logits` read one that is split, and `Layers.positions` one that is not."""
+        return cls(f"{layer}.weight", (rows, width), "embedding", 0, std, 0 if split else None, decays=True)
+
+    @classmethod
+    def norm(cls, layer: str, width: int, *, per_head: bool = False) -> Self:
+        """A norm's weight. `Layers.head_norm` reads one that is `per_head`."""
+        return cls(f"{layer}.weight", (width,), "norm", mean=1.0, partial_gradient=per_head)
+
+    def bias(self) -> "Parameter":
+        """The bias that goes with this weight."""
+        name = f"{self.name.removesuffix('.weight')}.bias"
+        return Parameter(name, self.shape[-1:], self.role, split_axis=0 if self.split_axis == 1 else None)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_vector(self) -> bool:
+        return len(self.shape) == 1
+
     def initial(self, seed: int, box: Box) -> NDArray[np.float32]:
         """The first values inside `box`. They depend on the seed and the name alone."""
         values = np.full(box.shape, self.mean, np.float32)
         if self.std:
-            key = int.from_bytes(hashlib.sha256(self.name.encode()).digest()[:8], "little")
+            key, inner = int.from_bytes(hashlib.sha256(self.name.encode()).digest()[:8], "little"), self.shape[1:]
             for row in range(box.start[0] // _BLOCK_ROWS * _BLOCK_ROWS, box.stop[0], _BLOCK_ROWS):
-                block = Box((row, 0), (min(_BLOCK_ROWS, self.shape[0] - row), self.shape[1]))
+                block = Box((row, *Box.whole(inner).start), (min(_BLOCK_ROWS, self.shape[0] - row), *inner))
                 drawn = np.random.default_rng([seed, key, row]).standard_normal(block.shape, np.float32)
                 common = block.overlap(box)
                 values[common.within(box)] += np.float32(self.std) * drawn[common.within(block)]
@@ -60,6 +92,16 @@ class Segment:
     name: str
     parameters: tuple[Parameter, ...]
     forward: Callable[["Layers", "Value"], "Value"]
+    """Returns its output or, if there are `losses`, a tuple of the output and a [tokens, 1] value for each."""
+    losses: tuple[str, ...] = ()
+    """Extra loss terms. Each one's mean over the trained tokens is minimized too, and recorded under its name."""
+
+    def run(self, net: "Layers", x: "Value") -> tuple["Value", dict[str, "Value"]]:
+        result = self.forward(net, x)
+        y, *terms = result if isinstance(result, tuple) else (result,)
+        if len(terms) != len(self.losses):
+            raise InputError(f"The segment {self.name} names {len(self.losses)} losses, but returns {len(terms)}.")
+        return y, dict(zip(self.losses, terms, strict=True))
 
 
 @dataclass(frozen=True)
@@ -82,6 +124,21 @@ class Model:
     """Gives the logits."""
     footprint: Footprint
 
+    def __post_init__(self) -> None:
+        # Any other two segments may lie on stages that have no ring over which to sum a shared gradient.
+        owners: dict[str, Segment] = {}
+        for segment in self.segments:
+            for parameter in segment.parameters:
+                if parameter.name in owners and not (segment is self.head and parameter in self.tied):
+                    raise InputError(
+                        f"The segments {owners[parameter.name].name} and {segment.name} both list {parameter.name}. "
+                        "Only the embedding and the head may share a parameter, and must declare it alike."
+                    )
+                owners[parameter.name] = segment
+        for name in self.losses:
+            if not name.endswith("_loss"):
+                raise InputError(f"The loss term {name!r} needs a name that ends in _loss.")
+
     @property
     def segments(self) -> tuple[Segment, ...]:
         return (self.embedding, *self.blocks, self.head)
@@ -90,6 +147,11 @@ class Model:
     def parameters(self) -> Mapping[str, Parameter]:
         """By name. A tied parameter, which two segments list, is here once."""
         return {parameter.name: parameter for segment in self.segments for parameter in segment.parameters}
+
+    @cached_property
+    def losses(self) -> tuple[str, ...]:
+        """The extra terms. Those of one name are summed over the segments."""
+        return tuple(dict.fromkeys(name for segment in self.segments for name in segment.losses))
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
@@ -106,8 +168,9 @@ class Model:
     def token_flops(self, seq_len: int) -> int:
         """Of the matrix products that train on one token. Masked attention scores and recomputation do not count."""
         config = self.config
-        block = sum(each.size for each in self.blocks[0].parameters if each.decays) + seq_len * config.hidden_size
-        return 6 * (len(self.blocks) * config.block_passes * block + config.vocab_size * config.hidden_size)
+        matrices = sum(each.size for block in self.blocks for each in block.parameters if each.hidden_matrix)
+        attention = len(self.blocks) * seq_len * config.num_attention_heads * config.head_size
+        return 6 * (config.block_passes * (matrices + attention) + config.vocab_size * config.hidden_size)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from gpt_static.backend import collectives, layer_ops, ops
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Value, dtype_of
+from gpt_static.config.rope import Plain, RopeScaling
 from gpt_static.parallel.strategy import Precision
 
 
@@ -63,6 +64,17 @@ class Layers:
         norm = layer_ops.rms_norm if self.device.has_layer_kernels else layer_ops.plain_rms_norm
         return norm(x, self.weights[f"{name}.weight"], epsilon)
 
+    def head_norm(self, x: Value, name: str, epsilon: float) -> Value:
+        """An RMS norm of each head of a column layer's output, with one weight for all heads."""
+        (tokens, width), (size,) = x.shape, self.weights[f"{name}.weight"].shape
+        by_heads = ops.reshape(x, [max(tokens * width // size, -1), size])
+        return ops.reshape(self.rms_norm(by_heads, name, epsilon), [tokens, width])
+
+    def mean_square(self, x: Value) -> Value:
+        """[tokens, 1], in fp32, of a value like the residual stream."""
+        wide = ops.cast(x, "float32")
+        return ops.scale(ops.sum_features(ops.multiply(wide, wide)), 1 / x.shape[1])
+
     def gelu(self, x: Value) -> Value:
         return ops.gelu(x)
 
@@ -97,7 +109,15 @@ class Layers:
         return ops.reshape(mixed, [tokens, heads * head_size])
 
     def rotary_attention(
-        self, q: Value, k: Value, v: Value, site: str, head_size: int, dropout: float, base: float
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        site: str,
+        head_size: int,
+        dropout: float,
+        theta: float,
+        scaling: RopeScaling | None = None,
     ) -> Value:
         """Causal self-attention with rotary positions. Neighbouring heads of `q` share one of `k` and `v`."""
         shape, seq = q.shape, self.inputs.seq_len
@@ -105,7 +125,8 @@ class Layers:
         q, k, v = (ops.reshape(x, [samples, seq, x.shape[1] // head_size, head_size]) for x in (q, k, v))
         if samples > 1:  # They all have the same positions.
             positions = ops.split(positions, [seq, shape[0] - seq], 0)[0]
-        angles = layer_ops.angles(positions, head_size, base, dtype_of(q))
+        scaling = scaling or Plain()
+        angles = layer_ops.angles(positions, scaling.frequencies(head_size, theta), scaling.gain, dtype_of(q))
         rotate = layer_ops.rotate if self.device.has_layer_kernels else layer_ops.plain_rotate
         return ops.reshape(self._attend(rotate(q, angles), rotate(k, angles), v, site, dropout), shape)
 

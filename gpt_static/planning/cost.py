@@ -45,9 +45,11 @@ def step_cost(workload: Workload, choice: Choice) -> Cost:
 
 
 def _token_flops(workload: Workload, choice: Choice, stage: Stage) -> float:
-    attention = workload.seq_len * workload.model.config.hidden_size / choice.layout.mp
-    passes = stage.layers * workload.model.config.block_passes
-    return (8 if choice.recompute else 6) * passes * (stage.block + attention) + 6 * stage.words * stage.is_last
+    config = workload.model.config
+    attention = stage.layers * workload.seq_len * config.num_attention_heads * config.head_size / choice.layout.mp
+    return (8 if choice.recompute else 6) * config.block_passes * (
+        stage.blocks + attention
+    ) + 6 * stage.words * stage.is_last
 
 
 def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[tuple[float, int]]:

@@ -8,6 +8,7 @@ from gpt_static.config.layout import Layout, divisors
 from gpt_static.config.train import BatchOptions, TrainConfig
 from gpt_static.errors import InputError
 from gpt_static.model.table import Model
+from gpt_static.optim.optimizer import Optimizer
 from gpt_static.planning.memory import least_memory, peak_memory
 from gpt_static.planning.search import rank
 from gpt_static.planning.wording import as_flags, gigabytes, what_would_fit
@@ -25,10 +26,12 @@ class _Room:
     workers: int
 
 
-def fit_layout(config: TrainConfig, model: Model, seq_len: int, layout: Layout, workers: int | None) -> Layout:
+def fit_layout(
+    config: TrainConfig, model: Model, optimizer: Optimizer, seq_len: int, layout: Layout, workers: int | None
+) -> Layout:
     """`layout` with `--micro_batch_size auto` settled. `workers` is None where no launcher started this process."""
     local = layout.workers if workers is None else min(workers, int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
-    workload = Workload(model, seq_len, machine.may_use_gpu(config.hardware.device), config.hardware)
+    workload = Workload(model, optimizer, seq_len, machine.may_use_gpu(config.hardware.device), config.hardware)
     choice = Choice(layout, config.parallel.sharding_stage * (layout.sharding > 1), config.parallel.use_recompute)
     room = _room(workload, local)
     if config.batch.micro_batch_size == "auto":

@@ -19,7 +19,7 @@ class MemoryEstimate:
     weights: int
     gradients: int
     optimizer: int
-    """Adam's moments, and the fp32 master weights where programs read a 16-bit copy."""
+    """The optimizer's state, and the fp32 master weights where programs read a 16-bit copy."""
     activations: int
     """With all working space."""
     runtime: int
@@ -49,7 +49,7 @@ def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> MemoryEsti
     weights += storage * stage.biases + 4 * stage.norms
     gradients = 4 * matrices // (shards if level >= 2 else 1) + 4 * stage.vectors
     masters = 0 if storage == 4 else stage.biases + matrices * (level < 3)
-    optimizer = (8 * (matrices + stage.vectors) + 4 * masters) // shards
+    optimizer = 4 * (stage.state + masters) // shards
 
     held, direct = Activations(workload, choice, stage), _direct_gradients(choice, stage)
     before_gradients = max(held.kept + max(held.head, held.backward), held.evaluation)
@@ -78,4 +78,4 @@ def least_memory(workload: Workload, choice: Choice, workers: int) -> int:
 
 def _direct_gradients(choice: Choice, stage: Stage) -> int:
     """Those that have no buffer, and take the memory that the activations leave."""
-    return 4 * stage.layers * stage.block * (choice.layout.replicas == choice.layout.micro_batches == 1)
+    return 4 * stage.blocks * (choice.layout.replicas == choice.layout.micro_batches == 1)

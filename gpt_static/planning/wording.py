@@ -14,8 +14,10 @@ def gigabytes(size: float) -> str:
 
 
 def as_flags(flags: Mapping[str, object]) -> str:
-    words = ([f"--{name}"] if value is True else [f"--{name}", str(value)] for name, value in flags.items())
-    return " ".join(map(shlex.join, words))
+    words = []
+    for name, value in flags.items():
+        words += [f"--{name}", *map(str, value if isinstance(value, tuple) else () if value is True else (value,))]
+    return shlex.join(words)
 
 
 def what_would_fit(workload: Workload, devices: int, batch: BatchOptions, capacity: float) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from gpt_static.config.layout import Layout
 from gpt_static.config.train import DeviceOptions
 from gpt_static.model.table import Model, Parameter
+from gpt_static.optim.optimizer import Optimizer
 from gpt_static.parallel.schedule import layers_of_stages
 
 
@@ -36,17 +37,21 @@ class Stage:
     is_last: bool
     layers: int
     block: int
-    """The matrices of one block."""
+    """The matrices of its largest block."""
+    blocks: int
+    """Those of all its blocks."""
     words: int
     """The vocabulary table, or 0 on a stage without it."""
     tables: int
     """All embedding tables, with that one."""
     biases: int
     norms: int
+    state: int
+    """What the optimizer keeps for all of these."""
 
     @property
     def matrices(self) -> int:
-        return self.layers * self.block + self.tables
+        return self.blocks + self.tables
 
     @property
     def vectors(self) -> int:
@@ -56,6 +61,7 @@ class Stage:
 @dataclass(frozen=True)
 class Workload:
     model: Model
+    optimizer: Optimizer
     seq_len: int
     gpu: bool
     hardware: DeviceOptions
@@ -85,29 +91,32 @@ class Workload:
         """Kept, because a search asks for each many times."""
         key = layout.pp, layout.mp, layout.chunks
         if key not in self._stages:
-            self._stages[key] = _stages(self.model, *key)
+            self._stages[key] = _stages(self.model, self.optimizer, *key)
         return self._stages[key]
 
     def distinct_stages(self, layout: Layout) -> Iterable[Stage]:
         """Of stages with equal parameters, the earliest: it holds the most micro-batches."""
-        return {(each.layers, each.tables, each.is_last): each for each in reversed(self.stages(layout))}.values()
+        return {
+            (each.layers, each.blocks, each.tables, each.is_last): each for each in reversed(self.stages(layout))
+        }.values()
 
 
-def _stages(model: Model, pp: int, mp: int, chunks: int) -> list[Stage]:
-    def count(parameters: Iterable[Parameter], role: str, *, matrices: bool) -> int:
-        return sum(_local_size(each, mp) for each in parameters if (each.role, each.decays) == (role, matrices))
+def _stages(model: Model, optimizer: Optimizer, pp: int, mp: int, chunks: int) -> list[Stage]:
+    def matrices(parameters: Iterable[Parameter]) -> list[int]:
+        return [_local_size(each, mp) for each in parameters if not each.is_vector]
 
-    block = model.blocks[0].parameters  # All blocks have the same shapes.
-    matrices, biases = count(block, "linear", matrices=True), count(block, "linear", matrices=False)
-    norms = count(block, "norm", matrices=False)
     stages = []
     for index, runs in enumerate(layers_of_stages(len(model.blocks), pp, chunks)):
-        layers, is_last = sum(map(len, runs)), index == pp - 1
+        blocks, is_last = [model.blocks[layer].parameters for run in runs for layer in run], index == pp - 1
         ends = {*model.embedding.parameters * (index == 0), *model.head.parameters * is_last}
-        tables = [_local_size(each, mp) for each in ends if each.decays]
-        words = max((_local_size(each, mp) for each in ends if each.decays and each.split_axis is not None), default=0)
-        own_norms = layers * norms + count(ends, "norm", matrices=False)
-        stages.append(Stage(index, is_last, layers, matrices, words, sum(tables), layers * biases, own_norms))
+        held = [*ends, *(each for block in blocks for each in block)]
+        sizes = [sum(matrices(block)) for block in blocks]
+        words = max(matrices(each for each in ends if each.split_axis is not None), default=0)
+        biases = sum(_local_size(each, mp) for each in held if each.is_vector and each.role != "norm")
+        norms = sum(_local_size(each, mp) for each in held if each.is_vector and each.role == "norm")
+        state = sum(_local_size(each, mp) * len(optimizer.state(each)) for each in held)
+        counts = max(sizes), sum(sizes), words, sum(matrices(ends)), biases, norms, state
+        stages.append(Stage(index, is_last, len(blocks), *counts))
     return stages
 
 

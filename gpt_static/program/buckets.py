@@ -1,5 +1,6 @@
 """Where one worker keeps its parameters: in flat buckets, which are reduced, sharded and updated whole."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,8 +9,8 @@ from typing import NamedTuple
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.graph import Variable
 from gpt_static.checkpoint.boxes import Box
-from gpt_static.checkpoint.tensors import MOMENTS
 from gpt_static.model.table import Model, Parameter, Segment
+from gpt_static.optim.optimizer import Optimizer
 from gpt_static.parallel.strategy import Strategy
 from gpt_static.parallel.topology import Rings
 
@@ -46,7 +47,7 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket:
-    """Parameters that are treated alike: all or none decay, are split over the model ring, and are tied."""
+    """Parameters that are treated alike: they differ in nothing but name, shape and first values."""
 
     name: str
     slots: tuple[Slot, ...]
@@ -56,17 +57,19 @@ class Bucket:
     ring: Ring
     level: int
     """Of sharding. From 1, the optimizer state is divided over `ring`; from 2, gradients; at 3, weights."""
+    state_kinds: tuple[str, ...]
+    """What the optimizer keeps for them."""
     sums_gradients: bool = True
     """False where one micro-batch's gradient is all there is to sum. It then goes straight to the update, and needs no
     buffer: it takes the memory that the activations leave."""
 
     @property
-    def decays(self) -> bool:
-        return self.slots[0].parameter.decays
+    def typical(self) -> Parameter:
+        return self.slots[0].parameter
 
     @property
     def is_split(self) -> bool:
-        return self.slots[0].parameter.split_axis is not None
+        return self.typical.split_axis is not None
 
     @cached_property
     def shard_size(self) -> int:
@@ -96,9 +99,8 @@ class Bucket:
         return Variable(f"{self.name}@master", (self.shard_size,))
 
     @property
-    def moments(self) -> tuple[Variable, Variable]:
-        first, second = (Variable(f"{self.name}@{moment}", (self.shard_size,)) for moment in MOMENTS)
-        return first, second
+    def state(self) -> list[Variable]:
+        return [Variable(f"{self.name}@{kind}", (self.shard_size,)) for kind in self.state_kinds]
 
     @property
     def master_is_view(self) -> bool:
@@ -116,13 +118,13 @@ class Bucket:
         return Variable(f"{slot.parameter.name}@gradient", slot.box.shape)
 
     def state_of(self, slot: Slot) -> list[Variable]:
-        """One parameter's stretch of the master weights and of both moments, in its own shape."""
-        return [Variable(f"{slot.parameter.name}@{kind}", slot.box.shape) for kind in ("master", *MOMENTS)]
+        """One parameter's stretch of the master weights and of the optimizer's state, in its own shape."""
+        return [Variable(f"{slot.parameter.name}@{kind}", slot.box.shape) for kind in ("master", *self.state_kinds)]
 
     def buffers(self) -> list[Variable]:
         """The variables that own memory."""
         owned = {self.weights: self.level < 3, self.master: not self.master_is_view, self.gradient: self.sums_gradients}
-        return [*(variable for variable, exists in owned.items() if exists), *self.moments]
+        return [*(variable for variable, exists in owned.items() if exists), *self.state]
 
     def views(self) -> Iterator[View]:
         if self.master_is_view:
@@ -133,7 +135,7 @@ class Bucket:
             if self.level < 3:
                 yield View(self.weight_of(slot), self.weights, slot.start)
             if not self.sums_gradients:
-                for variable, buffer in zip(self.state_of(slot), (self.master, *self.moments), strict=True):
+                for variable, buffer in zip(self.state_of(slot), (self.master, *self.state), strict=True):
                     yield View(variable, buffer, slot.start)
             elif self.level < 2:
                 yield View(self.gradient_of(slot), self.gradient, slot.start)
@@ -148,26 +150,35 @@ class Bucket:
                 position += box.size
 
 
-def make_buckets(model: Model, segments: Sequence[Segment], strategy: Strategy, rings: Rings) -> list[Bucket]:
+def make_buckets(
+    model: Model, segments: Sequence[Segment], optimizer: Optimizer, strategy: Strategy, rings: Rings
+) -> list[Bucket]:
     """Each segment's matrices form a bucket. Vectors are too small for that: the whole stage's go together."""
-    tied = model.tied
-    groups: dict[str, dict[Parameter, None]] = {}
+    groups: dict[tuple[str, object], dict[Parameter, None]] = {}
     for segment in segments:
-        for parameter in segment.parameters:
-            owner = "tied" if parameter in tied else segment.name if parameter.decays else parameter.role
-            groups.setdefault(f"{owner}.{'whole' if parameter.split_axis is None else 'split'}", {})[parameter] = None
+        for each in segment.parameters:
+            owner = "tied" if each in model.tied else each.role if each.is_vector else segment.name
+            traits = each.role, each.is_vector, each.decays, each.hidden_matrix, each.partial_gradient
+            name = f"{owner}.{'whole' if each.split_axis is None else 'split'}"
+            place = None if each.is_vector or each in model.tied else id(segment)  # Segments may share a name.
+            groups.setdefault((name, (place, traits, optimizer.state(each))), {})[each] = None
 
-    buckets = []
-    for name, members in groups.items():
+    buckets, names = [], Counter[str]()
+    for (name, _), members in groups.items():
+        names[name] += 1
         slots: list[Slot] = []
         for parameter in members:
             slots.append(Slot(parameter, _local_box(parameter, rings.model), slots[-1].stop if slots else 0))
         first = slots[0].parameter
         dtype = "float32" if first.role == "norm" else strategy.precision.storage
-        level = strategy.sharding_level if first.decays else min(strategy.sharding_level, 1)
+        level = min(strategy.sharding_level, 1) if first.is_vector else strategy.sharding_level
         alone = strategy.layout.replicas == strategy.layout.micro_batches == 1
-        direct = alone and first.decays and first.role == "linear"
-        buckets.append(Bucket(name, tuple(slots), dtype, first in tied, rings.sharding, level, not direct))
+        direct = alone and first.hidden_matrix and first.split_axis is not None and first not in model.tied
+        unique = f"{name}.{names[name]}" if names[name] > 1 else name
+        kinds = optimizer.state(first)
+        buckets.append(
+            Bucket(unique, tuple(slots), dtype, first in model.tied, rings.sharding, level, kinds, not direct)
+        )
     return buckets
 
 

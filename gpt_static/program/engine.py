@@ -1,7 +1,9 @@
 """Runs one worker's programs on its state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,6 @@ from gpt_static.backend import lowering
 from gpt_static.backend.graph import Variable
 from gpt_static.backend.runner import Runner
 from gpt_static.checkpoint.tensors import TensorSource
-from gpt_static.config.train import OptimizerOptions
 from gpt_static.data.batches import Batch
 from gpt_static.program import scalars
 from gpt_static.program.holders import dropout_seeds
@@ -26,7 +27,7 @@ class StepSettings:
     step: int
     """Counted from 1. With the seed, it decides the dropout masks."""
     update: int
-    """Counted from 1, without skipped updates. It decides Adam's bias correction."""
+    """Counted from 1, without skipped updates. It decides the optimizer's scalars."""
     learning_rate: float
     loss_scale: float = 1.0
 
@@ -36,7 +37,9 @@ class Report(NamedTuple):
 
     loss_sum: float
     tokens: float
-    grad_norm: float
+    grad_norm: float = 0.0
+    terms: Mapping[str, float] = MappingProxyType({})
+    """The mean of each of the model's extra losses."""
 
     @property
     def loss(self) -> float:
@@ -49,20 +52,19 @@ class Report(NamedTuple):
 
 
 class Engine:
-    def __init__(self, placement: Placement, optimizer: OptimizerOptions, seed: int) -> None:
+    def __init__(self, placement: Placement, seed: int) -> None:
         lowering.load_libraries(placement.device)
         self.placement = placement
         self.state = State(placement)
-        self._optimizer = optimizer
         self._seed = seed
         self._startup = self._plan(startup_step(placement))
         self._startup.run({})
-        step = training_step(placement, optimizer)
+        step = training_step(placement)
         self._sites = step.sites
         self._training = self._plan(step)
 
-    def load(self, source: TensorSource, *, moments: bool = False) -> None:
-        self.state.load(source, moments=moments)
+    def load(self, source: TensorSource, *, with_state: bool = False) -> None:
+        self.state.load(source, with_state=with_state)
         self.publish()
 
     def publish(self) -> None:
@@ -75,8 +77,8 @@ class Engine:
         """One update. `batch` is this replica's share of the global batch."""
         layout, rings = self.placement.strategy.layout, self.placement.rings
         self._set(scalars.LEARNING_RATE, settings.learning_rate)
-        self._set(scalars.BETA1_POWER, self._optimizer.adam_beta1**settings.update)
-        self._set(scalars.BETA2_POWER, self._optimizer.adam_beta2**settings.update)
+        for name, value in self.placement.optimizer.scalars(settings.update).items():
+            self._set(scalars.for_optimizer(name), value)
         self._set(scalars.TOKEN_WEIGHT, settings.loss_scale / (layout.global_batch_size * self.placement.seq_len))
         own = range(rings.replica * layout.micro_batches, (rings.replica + 1) * layout.micro_batches)
         self._training.run(vars(batch) | dropout_seeds(self._sites, self._seed, settings.step, own, rings.model.rank))
@@ -102,4 +104,6 @@ class Engine:
         self.state.memory.write(variable, np.array([value], np.float32))
 
     def _report(self) -> Report:
-        return Report(*self.state.memory.read(scalars.REPORT).tolist())
+        loss, tokens, norm, *sums = self.state.memory.read(scalars.report(self.placement)).tolist()
+        terms = {name: total / max(tokens, 1.0) for name, total in zip(self.placement.model.losses, sums, strict=True)}
+        return Report(loss, tokens, norm, terms)

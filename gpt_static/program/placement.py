@@ -5,6 +5,7 @@ from functools import cached_property
 
 from gpt_static.backend.device import Device
 from gpt_static.model.table import Model, Segment
+from gpt_static.optim.optimizer import Optimizer
 from gpt_static.parallel.schedule import layers_of_stages
 from gpt_static.parallel.strategy import Strategy
 from gpt_static.parallel.topology import Rings
@@ -25,6 +26,7 @@ class Chunk:
 @dataclass(frozen=True)
 class Placement:
     model: Model
+    optimizer: Optimizer
     seq_len: int
     strategy: Strategy
     rings: Rings
@@ -43,7 +45,7 @@ class Placement:
     @cached_property
     def buckets(self) -> list[Bucket]:
         segments = [segment for chunk in self.chunks for segment in chunk.body + [self.model.head] * chunk.is_last]
-        return make_buckets(self.model, segments, self.strategy, self.rings)
+        return make_buckets(self.model, segments, self.optimizer, self.strategy, self.rings)
 
     @property
     def stream_shape(self) -> tuple[int, int]:

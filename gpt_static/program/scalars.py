@@ -1,11 +1,10 @@
 """The small variables through which the host and the programs talk."""
 
 from gpt_static.backend.graph import Variable
+from gpt_static.program.placement import Placement
 
 # Set by the host before each step.
 LEARNING_RATE = Variable("learning_rate", (1,))
-BETA1_POWER = Variable("beta1_power", (1,))
-BETA2_POWER = Variable("beta2_power", (1,))
 TOKEN_WEIGHT = Variable("token_weight", (1,))
 """The gradient of each token's loss: the loss scale over the tokens of a global batch, masked ones included."""
 
@@ -13,7 +12,23 @@ TOKEN_WEIGHT = Variable("token_weight", (1,))
 LOSS_SUM = Variable("loss_sum", (1,))
 TOKEN_COUNT = Variable("token_count", (1,))
 
-REPORT = Variable("report", (3,))
-"""Read by the host after each step: the global batch's summed loss, its unmasked tokens, and the gradient norm."""
 
-SCALARS = (LEARNING_RATE, BETA1_POWER, BETA2_POWER, TOKEN_WEIGHT, LOSS_SUM, TOKEN_COUNT, REPORT)
+def for_optimizer(name: str) -> Variable:
+    """One of `Optimizer.scalars`, which the host sets too."""
+    return Variable(f"optimizer@{name}", (1,))
+
+
+def term_sum(name: str) -> Variable:
+    """Like LOSS_SUM, for one of the model's extra loss terms."""
+    return Variable(f"{name}@sum", (1,))
+
+
+def report(placement: Placement) -> Variable:
+    """Read by the host after each step: the global batch's summed loss, its unmasked tokens, the gradient norm, and
+    the sum of each extra term."""
+    return Variable("report", (3 + len(placement.model.losses),))
+
+
+def all_scalars(placement: Placement) -> list[Variable]:
+    own = [*map(for_optimizer, placement.optimizer.scalars(1)), *map(term_sum, placement.model.losses)]
+    return [LEARNING_RATE, TOKEN_WEIGHT, LOSS_SUM, TOKEN_COUNT, report(placement), *own]

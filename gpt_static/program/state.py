@@ -9,17 +9,17 @@ from gpt_static.backend import ops
 from gpt_static.backend.graph import Graph, Variable
 from gpt_static.backend.memory import Memory
 from gpt_static.checkpoint.boxes import Box
-from gpt_static.checkpoint.tensors import MOMENTS, Piece, TensorSource, moment_name
+from gpt_static.checkpoint.tensors import Piece, TensorSource, state_name
 from gpt_static.parallel.schedule import Task
 from gpt_static.program import update
 from gpt_static.program.buckets import Bucket
 from gpt_static.program.placement import Placement
-from gpt_static.program.scalars import SCALARS
+from gpt_static.program.scalars import all_scalars
 from gpt_static.program.step import Step
 
 
 def _buffers(placement: Placement) -> list[Variable]:
-    return [*SCALARS, *(buffer for bucket in placement.buckets for buffer in bucket.buffers())]
+    return [*all_scalars(placement), *(buffer for bucket in placement.buckets for buffer in bucket.buffers())]
 
 
 def startup_step(placement: Placement) -> Step:
@@ -49,9 +49,9 @@ class State:
             for view in bucket.views():
                 self.memory.alias(*view)
 
-    def load(self, source: TensorSource, *, moments: bool) -> None:
+    def load(self, source: TensorSource, *, with_state: bool) -> None:
         for bucket in self._placement.buckets:
-            for name, shape, variable, box, start in _contents(bucket, moments):
+            for name, shape, variable, box, start in _contents(bucket, with_state):
                 real = box.overlap(Box.whole(shape))
                 if real == box:
                     self.memory.write(variable, source.read(name, box), start)
@@ -61,7 +61,7 @@ class State:
                     self.memory.write(variable, padded, start)
 
     def pieces(
-        self, room: NDArray[np.float32] | None = None, *, moments: bool = True, copies: bool = False
+        self, room: NDArray[np.float32] | None = None, *, with_state: bool = True, copies: bool = False
     ) -> Iterator[Piece]:
         """A copy of this worker's part of a checkpoint, without padding. With `copies`, also what others will save.
 
@@ -70,7 +70,7 @@ class State:
         for bucket in self._placement.buckets:
             if not copies and not self._saves(bucket):
                 continue
-            for name, shape, variable, box, start in _contents(bucket, moments):
+            for name, shape, variable, box, start in _contents(bucket, with_state):
                 real = box.overlap(Box.whole(shape))
                 if real.size:
                     target, room = (
@@ -79,10 +79,10 @@ class State:
                     values = self.memory.read_into(target, variable, start).reshape(box.shape)
                     yield Piece(name, shape, real, values[real.within(box)])
 
-    def saved_size(self, *, moments: bool) -> int:
+    def saved_size(self, *, with_state: bool) -> int:
         """At least the number of elements that `pieces` gives."""
-        weights = sum(bucket.shard_size for bucket in self._placement.buckets if self._saves(bucket))
-        return weights * (1 + len(MOMENTS) * moments)
+        saved = filter(self._saves, self._placement.buckets)
+        return sum(bucket.shard_size * (1 + len(bucket.state_kinds) * with_state) for bucket in saved)
 
     def _saves(self, bucket: Bucket) -> bool:
         """Of the workers with equal shards, one saves. Data-parallel replicas take turns, so that all write."""
@@ -92,10 +92,10 @@ class State:
         return first_copy and rings.data.rank == turn
 
 
-def _contents(bucket: Bucket, moments: bool) -> Iterator[tuple[str, tuple[int, ...], Variable, Box, int]]:
+def _contents(bucket: Bucket, with_state: bool) -> Iterator[tuple[str, tuple[int, ...], Variable, Box, int]]:
     """For each stretch of the bucket's state: its tensor's name and global shape, its variable, box and start."""
     for parameter, box, start in bucket.parts():
         yield parameter.name, parameter.shape, bucket.master, box, start
-        if moments:
-            for moment, variable in zip(MOMENTS, bucket.moments, strict=True):
-                yield moment_name(parameter.name, moment), parameter.shape, variable, box, start
+        if with_state:
+            for kind, variable in zip(bucket.state_kinds, bucket.state, strict=True):
+                yield state_name(parameter.name, kind), parameter.shape, variable, box, start

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.backward import Tape, differentiate
 from gpt_static.backend.graph import Graph, Value
-from gpt_static.config.train import OptimizerOptions
+from gpt_static.errors import InputError
 from gpt_static.model.criterion import masked_sum, token_losses
 from gpt_static.model.table import Segment
 from gpt_static.parallel import schedule
@@ -25,12 +25,12 @@ class Step:
     sites: tuple[DropoutSite, ...] = ()
 
 
-def training_step(placement: Placement, optimizer: OptimizerOptions) -> Step:
+def training_step(placement: Placement) -> Step:
     builder = _Builder(placement, training=True)
     builder.forward()
     builder.backward()
     with builder.graph.job(UPDATE):
-        update.update(builder.graph, placement, optimizer, builder.weights.direct)
+        update.update(builder.graph, placement, builder.weights.direct)
     layout = placement.strategy.layout
     return builder.finish(schedule.training_schedule(layout.pp, layout.micro_batches, layout.chunks))
 
@@ -64,6 +64,7 @@ class _Builder:
                 for segment in chunk.body:
                     tapes.append(self._run(segment, x))
                     x = tapes[-1].output
+                    self._count_terms(segment, tapes[-1])
                 if chunk.is_last:
                     self._score(x)
             if not chunk.is_last:
@@ -93,8 +94,22 @@ class _Builder:
             weights, self._holders, placement.rings.model, precision, placement.device, sequence_parallel=split
         )
         with self.graph.recording() as made:
-            y = segment.forward(layers, x)
-        return Tape(made, x, weights, y)
+            y, terms = segment.run(layers, x)
+            terms = {name: ops.cast(term, "float32") for name, term in terms.items()}
+        return Tape(made, x, weights, y, terms)
+
+    def _count_terms(self, segment: Segment, tape: Tape) -> None:
+        wanted = [self._placement.stream_shape[0], 1]
+        for name, term in tape.terms.items():
+            if list(term.shape) != wanted:
+                raise InputError(f"{name} of {segment.name} has shape {term.shape}, not one number a token: {wanted}.")
+            if self._training:
+                ops.accumulate(self.graph.variable(scalars.term_sum(name)), masked_sum(term, self._stream_mask()))
+
+    def _stream_mask(self) -> Value:
+        """The loss mask of the tokens that this worker's residual stream holds."""
+        mask, shares = self._holders.column("loss_mask"), self._placement.strategy.layout.stream_shares
+        return ops.split(mask, [mask.shape[0] // shares] * shares, 0)[self._placement.rings.model.rank % shares]
 
     def _score(self, x: Value) -> None:
         """The head and the loss. Their backward pass follows at once, so the logits never outlive this job."""
@@ -102,6 +117,7 @@ class _Builder:
         labels, mask = self._holders.column("labels"), self._holders.column("loss_mask")
         loss_gradient = ops.multiply(mask, graph.variable(scalars.TOKEN_WEIGHT))
         head = self._run(placement.model.head, x)
+        self._count_terms(placement.model.head, head)
         with graph.recording() as made:
             losses = token_losses(head.output, labels, placement.model.config.vocab_size, placement.rings.model)
         if self._training:
@@ -111,7 +127,8 @@ class _Builder:
         ops.accumulate(graph.variable(scalars.TOKEN_COUNT), ops.sum_rows(mask))
 
     def _differentiate(self, tape: Tape, gradient: Value, weights: Mapping[str, Value]) -> Value:
-        result = differentiate(tape, gradient, weights, [self._placement.rings.model], self.weights.deliver)
+        of_terms = ops.multiply(self._stream_mask(), self.graph.variable(scalars.TOKEN_WEIGHT)) if tape.terms else None
+        result = differentiate(tape, gradient, weights, [self._placement.rings.model], self.weights.deliver, of_terms)
         self.weights.flush()
         return result
 

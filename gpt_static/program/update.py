@@ -1,4 +1,4 @@
-"""The job that ends a step: reduce the gradients, clip them by their global norm, and apply AdamW."""
+"""The job that ends a step: reduce the gradients, clip them by their global norm, and apply the optimizer."""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -8,20 +8,20 @@ import paddle
 
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.graph import Graph, Value, Variable
-from gpt_static.config.train import OptimizerOptions
+from gpt_static.optim.shard import Shard
 from gpt_static.program import scalars
 from gpt_static.program.buckets import Bucket
 from gpt_static.program.placement import Placement
 
 
 class _Stretch(NamedTuple):
-    """A gradient, with the master weights and moments that it updates."""
+    """A gradient, with the master weights and optimizer state that it updates."""
 
     gradient: Value
     state: Sequence[Variable]
 
 
-def update(graph: Graph, placement: Placement, optimizer: OptimizerOptions, direct: Mapping[str, Value]) -> None:
+def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> None:
     """`direct` has the gradients that no bucket sums, by parameter."""
     work = [(bucket, _stretches(graph, placement, bucket, direct)) for bucket in placement.buckets]
     squares = [
@@ -29,37 +29,36 @@ def update(graph: Graph, placement: Placement, optimizer: OptimizerOptions, dire
         for bucket, stretches in work
         for stretch in stretches
     ]
-    loss, count, square = _totals(graph, placement, reduce(ops.add, squares))
+    optimizer, options = placement.optimizer, placement.optimizer.options
+    loss, count, square, *terms = _totals(graph, placement, reduce(ops.add, squares))
 
     # Backward weighted each token by TOKEN_WEIGHT; the loss is the mean over the unmasked ones.
     factor = paddle.reciprocal(graph.variable(scalars.TOKEN_WEIGHT) * paddle.maximum(count, ops.constant(1)))
     norm = paddle.sqrt(square) * factor
-    if optimizer.grad_clip:
-        factor = factor * paddle.minimum(ops.constant(optimizer.grad_clip) / norm, ops.constant(1))
-    step = ops.AdamStep(
-        learning_rate=graph.variable(scalars.LEARNING_RATE),
-        beta1_power=graph.variable(scalars.BETA1_POWER),
-        beta2_power=graph.variable(scalars.BETA2_POWER),
-        # Both are sums over all workers, so an overflow on one of them skips the update on all.
-        skip=paddle.logical_not(paddle.isfinite(norm + loss)),
-        beta1=optimizer.adam_beta1,
-        beta2=optimizer.adam_beta2,
-        epsilon=optimizer.adam_epsilon,
-    )
+    if options.grad_clip:
+        factor = factor * paddle.minimum(ops.constant(options.grad_clip) / norm, ops.constant(1))
+    # Both are sums over all workers, so an overflow on one of them skips the update on all.
+    skip = paddle.logical_not(paddle.isfinite(norm + loss))
+    rate = graph.variable(scalars.LEARNING_RATE)
+    numbers = {name: graph.variable(scalars.for_optimizer(name)) for name in optimizer.scalars(1)}
     for bucket, stretches in work:
-        decay = optimizer.weight_decay if bucket.decays else 0.0
-        for gradient, state in stretches:
-            master, moment1, moment2 = map(graph.variable, state)
-            ops.adamw(master, ops.multiply(gradient, factor), moment1, moment2, step, decay)
+        decay, is_hidden = options.weight_decay if bucket.typical.decays else 0.0, bucket.typical.hidden_matrix
+        for gradient, variables in stretches:
+            master, *tensors = map(graph.variable, variables)
+            state = dict(zip(bucket.state_kinds, tensors, strict=True))
+            optimizer.update(
+                Shard(master, ops.multiply(gradient, factor), state, decay, is_hidden, rate, numbers, skip)
+            )
         if bucket.sums_gradients:
             ops.zero(graph.variable(bucket.gradient))
         publish(graph, bucket)
-    ops.store(graph.variable(scalars.REPORT), ops.concat([loss, count, norm], 0))
+    ops.store(graph.variable(scalars.report(placement)), ops.concat([loss, count, norm, *terms], 0))
 
 
 def report_loss(graph: Graph, placement: Placement) -> None:
     """End an evaluation step."""
-    ops.store(graph.variable(scalars.REPORT), ops.concat(_totals(graph, placement, ops.constant(0)), 0))
+    totals = _totals(graph, placement, ops.constant(0))
+    ops.store(graph.variable(scalars.report(placement)), ops.concat(totals, 0))
 
 
 def publish(graph: Graph, bucket: Bucket) -> None:
@@ -71,7 +70,7 @@ def publish(graph: Graph, bucket: Bucket) -> None:
 
 def _stretches(graph: Graph, placement: Placement, bucket: Bucket, direct: Mapping[str, Value]) -> list[_Stretch]:
     if bucket.sums_gradients:
-        return [_Stretch(_reduce(graph, placement, bucket), (bucket.master, *bucket.moments))]
+        return [_Stretch(_reduce(graph, placement, bucket), (bucket.master, *bucket.state))]
     return [_Stretch(direct[slot.parameter.name], bucket.state_of(slot)) for slot in bucket.slots]
 
 
@@ -83,7 +82,8 @@ def _reduce(graph: Graph, placement: Placement, bucket: Bucket) -> Value:
         shard = collectives.reduce_scatter(gradient, bucket.ring)
         gradient = graph.variable(bucket.gradient_shard)
         ops.store(gradient, shard)
-    if placement.strategy.sequence_parallel and not bucket.is_split:  # Each rank has seen only its own tokens.
+    # Each rank has applied its copy only to its own tokens or features.
+    if not bucket.is_split and (placement.strategy.sequence_parallel or bucket.typical.partial_gradient):
         gradient = collectives.all_reduce_in_place(gradient, placement.rings.model)
     if bucket.tied:
         gradient = collectives.all_reduce_in_place(gradient, placement.rings.tied)
@@ -97,11 +97,14 @@ def _copies(placement: Placement, bucket: Bucket) -> int:
 
 
 def _totals(graph: Graph, placement: Placement, square: Value) -> list[Value]:
-    """The loss, the token count and `square`, summed over all workers. The first two start again from zero."""
+    """The loss, the token count, `square` and each extra term, summed over all workers. The sums start again."""
     sums = [graph.variable(scalars.LOSS_SUM), graph.variable(scalars.TOKEN_COUNT)]
-    # The ranks of a model ring all have the same loss.
-    counted = sums if placement.rings.model.rank == 0 else [ops.constant(0), ops.constant(0)]
-    totals = collectives.all_reduce(ops.concat([*counted, square], 0), placement.rings.world)
-    for total in sums:
+    terms = [graph.variable(scalars.term_sum(name)) for name in placement.model.losses]
+    # The ranks of a model ring all have the same loss, and the same terms unless they divide the tokens.
+    is_first = placement.rings.model.rank == 0
+    parts = [total if is_first else ops.constant(0) for total in sums] + [square]
+    parts += [term if is_first or placement.strategy.sequence_parallel else ops.constant(0) for term in terms]
+    totals = collectives.all_reduce(ops.concat(parts, 0), placement.rings.world)
+    for total in sums + terms:
         ops.zero(total)
-    return ops.split(totals, [1, 1, 1], 0)
+    return ops.split(totals, [1] * len(parts), 0)

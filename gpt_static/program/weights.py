@@ -48,7 +48,7 @@ class Weights:
             ops.accumulate(self._graph.variable(bucket.gradient), shard)
 
     def _gather(self, bucket: Bucket) -> dict[str, Value]:
-        shard = ops.cast(self._graph.variable(bucket.master), self._dtype(bucket.slots[0].parameter, bucket))
+        shard = ops.cast(self._graph.variable(bucket.master), self._dtype(bucket.typical, bucket))
         parts = ops.split(collectives.all_gather(shard, bucket.ring), _sizes(bucket), 0)
         pairs = zip(bucket.slots, parts, strict=False)
         return {slot.parameter.name: ops.reshape(part, slot.box.shape) for slot, part in pairs}

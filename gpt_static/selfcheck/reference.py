@@ -2,12 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt_static.config.model import ModelConfig
 from gpt_static.config.train import OptimizerOptions
 
 Array: TypeAlias = NDArray[Any]
@@ -36,7 +35,9 @@ def attend(q: Array, k: Array, v: Array, scale: float) -> Output:
 class Reference(ABC):
     """Each layer returns its output and a function that takes the output's gradient to the input's."""
 
-    def __init__(self, config: ModelConfig, weights: Mapping[str, Array]) -> None:
+    model_type: ClassVar[str]
+
+    def __init__(self, config: Any, weights: Mapping[str, Array]) -> None:
         self.config = config
         self.weights = {name: np.array(value, np.float64) for name, value in weights.items()}
         self.grads: dict[str, Array] = {}

@@ -11,6 +11,7 @@ POSITIONS = "gpt.embeddings.position_embeddings.weight"
 
 
 class ReferenceGPT(Reference):
+    model_type = "gpt"
     _head = WORDS
 
     def _norm(self, x: Array, name: str) -> Output:

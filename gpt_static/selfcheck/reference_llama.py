@@ -10,6 +10,8 @@ WORDS = "llama.embed_tokens.weight"
 
 
 class ReferenceLlama(Reference):
+    model_type = "llama"
+
     @property
     def _head(self) -> str:
         return WORDS if self.config.tie_word_embeddings else "lm_head.weight"

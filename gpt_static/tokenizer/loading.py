@@ -12,15 +12,15 @@ from typing import cast
 
 import numpy as np
 
-from gpt_static.config.presets import HUB_NAMES, PRESETS
+from gpt_static.config.model import presets_of
 from gpt_static.errors import InputError
+from gpt_static.registry import BUILT_IN
 from gpt_static.tokenizer.bpe import vocabulary_as_json
 from gpt_static.tokenizer.paddlenlp import named_resource, require_extra
 from gpt_static.tokenizer.spec import CPM_FILE, JSON_FILES, SPEC_FILE, Ids, TokenizerSpec
 
 __all__ = ["Tokenizer", "TokenizerSpec", "has_tokenizer", "load_tokenizer"]
 
-GPT2 = "openai-community/gpt2"
 _CHOICES = "Name `bytes`, a preset such as gpt2-en, a hub model, a tokenizer.json or the folder of one."
 
 
@@ -149,12 +149,11 @@ def load_tokenizer(name_or_path: str) -> Tokenizer:
     """Open `bytes`, a preset's tokenizer, a tokenizer.json, a tokenizer or checkpoint folder, or a hub model's."""
     if name_or_path == "bytes":
         return ByteTokenizer()
-    if name_or_path in PRESETS:
-        if PRESETS[name_or_path].model_type == "gpt-cn":
+    if preset := presets_of(BUILT_IN).get(name_or_path):
+        if preset.tokenizer is None:
             require_extra(f"The SentencePiece tokenizer {name_or_path}", "paddlenlp")
             return CpmTokenizer(name_or_path, named_resource(name_or_path, "tokenizer").read_bytes())
-        repository = HUB_NAMES.get(name_or_path, GPT2)
-        return HuggingFaceTokenizer(repository, _download(repository))
+        return HuggingFaceTokenizer(preset.tokenizer, _download(preset.tokenizer))
     path = Path(os.path.expanduser(name_or_path))
     if os.path.isfile(path / SPEC_FILE):
         return restore_tokenizer(TokenizerSpec.load(path))

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 
-from gpt_static.checkpoint.manifest import SampleStream
+from gpt_static.checkpoint.manifest import Extensions, SampleStream
 from gpt_static.checkpoint.tensors import check_shapes
 from gpt_static.config.layout import Layout, choose_layout
 from gpt_static.config.model import ModelConfig
@@ -13,18 +14,24 @@ from gpt_static.config.train import DEFAULT_SEQ_LEN, TrainConfig, parse_split
 from gpt_static.data.mixture import Blends, Mixture, open_mixture
 from gpt_static.errors import InputError
 from gpt_static.interchange.origin import Origin, open_model
-from gpt_static.model.families import build_model
+from gpt_static.model.config_file import family_of
+from gpt_static.model.family import Family
 from gpt_static.model.table import Model
+from gpt_static.optim.optimizer import Optimizer, make_optimizer, state_kinds, state_shapes
 from gpt_static.planning.fit import fit_layout
+from gpt_static.registry import Extension, Registry, load_plugins
 from gpt_static.tokenizer.loading import has_tokenizer, load_tokenizer
 from gpt_static.tokenizer.spec import TokenizerSpec
+from gpt_static.train.callback import Callback
 
 
 @dataclass(frozen=True)
 class RunInputs:
     config: TrainConfig
     origin: Origin
+    registry: Registry
     model: Model
+    optimizer: Optimizer
     layout: Layout
     data: Mixture
     splits: Blends
@@ -36,24 +43,49 @@ class RunInputs:
     def seq_len(self) -> int:
         return self.stream.max_seq_len
 
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """No loss is taken where the input is one of these."""
+        return self.model.config.end_ids if self.data.eos_id is None else (self.data.eos_id,)
+
+    @property
+    def callbacks(self) -> dict[str, type[Callback]]:
+        return self.registry.of(Callback)
+
+    @property
+    def parts(self) -> dict[str, type[Extension]]:
+        """The classes that the run is made of, by their keys in `Extensions.plugins`."""
+        callbacks = {f"callback {name}": kind for name, kind in self.callbacks.items()}
+        return {"family": type(self.model.config), "optimizer": type(self.optimizer), **callbacks}
+
+    @cached_property
+    def extensions(self) -> Extensions:
+        plugins = {part: plugin for part, kind in self.parts.items() if (plugin := self.registry.plugin_of(kind))}
+        return Extensions(self.optimizer.name, state_kinds(self.optimizer, self.model), plugins=plugins)
+
 
 def open_origin(config: TrainConfig, workers: int | None) -> Origin:
     """The model, unless the flags ask for a layout that is impossible for it."""
-    origin = open_model(config.model.model_name_or_path)
+    origin = open_model(config.model.model_name_or_path, load_plugins(config.plugins))
     choose_layout(origin.config, sequence_length(config, origin.config), config.parallel, config.batch, workers)
     return origin
 
 
 def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None = None) -> RunInputs:
-    origin = origin or open_model(config.model.model_name_or_path)
+    registry = load_plugins(config.plugins)
+    origin = origin or open_model(config.model.model_name_or_path, registry)
+    optimizer = make_optimizer(config.optimizer, registry)
     seq_len = sequence_length(config, origin.config)
     layout = choose_layout(origin.config, seq_len, config.parallel, config.batch, workers)
     data = open_mixture(config.files.input_dir, config.files.blend)
     data.check_ids(origin.config.vocab_size)
-    sizes = model_config(config, origin.config)
-    model = build_model(sizes if data.eos_id is None else replace(sizes, eos_token_id=data.eos_id))
-    if origin.weights is not None:
-        check_shapes(origin.weights.shapes, model.shapes, config.model.model_name_or_path)
+    sizes = model_config(config, origin.config, registry)
+    is_known = data.eos_id is None or data.eos_id in sizes.end_ids
+    model = (sizes if is_known else replace(sizes, eos_token_id=data.eos_id)).build()
+    state_kinds(optimizer, model)  # Refuses a faulty declaration.
+    origin.check(model, config.model.model_name_or_path)
+    if origin.weights and origin.updates is not None and origin.extensions.optimizer == optimizer.name:
+        check_shapes(origin.weights.shapes, {**model.shapes, **state_shapes(optimizer, model)}, origin.folder)
     weights = parse_split(config.files.split)
     shares = ",".join(f"{weight / sum(weights):.9g}" for weight in weights)
     splits = data.split(weights, seq_len, config.loop.seed)
@@ -64,8 +96,10 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
     return RunInputs(
         config,
         origin,
+        registry,
         model,
-        fit_layout(config, model, seq_len, layout, workers),
+        optimizer,
+        fit_layout(config, model, optimizer, seq_len, layout, workers),
         data,
         splits,
         SampleStream(data.fingerprint, shares, seq_len, config.loop.seed),
@@ -84,10 +118,10 @@ def sequence_length(config: TrainConfig, model: ModelConfig) -> int:
     return seq_len
 
 
-def model_config(config: TrainConfig, model: ModelConfig) -> ModelConfig:
+def model_config(config: TrainConfig, model: Family, registry: Registry) -> Family:
     """The model's own config, with the dropout that the flags ask for."""
     flags = config.model
-    if flags.model_type and flags.model_type.split("-")[0] != model.model_type.split("-")[0]:
+    if flags.model_type and flags.model_type.split("-")[0] != model.kin:
         raise InputError(
             f"--model_type is {flags.model_type}, but the model is a {model.model_type}. "
             "Drop the flag, name another model, or set model_type in its config.json."
@@ -96,8 +130,7 @@ def model_config(config: TrainConfig, model: ModelConfig) -> ModelConfig:
     if config.loop.check_accuracy:
         hidden = attention = 0.0
     return replace(
-        model,
-        model_type=flags.model_type or model.model_type,
+        family_of(flags.model_type, registry)(**vars(model)) if flags.model_type else model,
         hidden_dropout_prob=model.hidden_dropout_prob if hidden is None else hidden,
         attention_probs_dropout_prob=model.attention_probs_dropout_prob if attention is None else attention,
     )

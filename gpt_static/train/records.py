@@ -1,7 +1,18 @@
 """What a run reports about a step or an evaluation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Where a step is in the data, and what it cost, in seconds."""
+
+    epoch: int
+    batch: int
+    tokens: int
+    reading: float
+    total: float
 
 
 @dataclass(frozen=True)
@@ -17,9 +28,12 @@ class TrainRecord:
     """Of all workers together."""
     peak_memory_bytes: int
     """Of the worker that has needed the most."""
+    pace: Pace
     loss_scale: float | None = None
     skipped: bool | None = None
     split: Literal["train"] = "train"
+    extras: dict[str, float | str] = field(default_factory=dict)
+    """The model's extra loss terms, and what callbacks have logged."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +44,4 @@ class EvaluationRecord:
     tokens: int
     datasets: dict[str, float] | None = None
     """The loss of each, where there are several."""
-
-
-@dataclass(frozen=True)
-class Pace:
-    """Where a step is in the data, and what it cost, in seconds."""
-
-    epoch: int
-    batch: int
-    tokens: int
-    reading: float
-    total: float
+    extras: dict[str, float | str] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Which checkpoint a run goes on from, and why it may not."""
 
 import dataclasses
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,9 +10,11 @@ from gpt_static.checkpoint.manifest import NewerFormatError
 from gpt_static.checkpoint.native import NativeCheckpoint, is_native
 from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.checkpoint.tensors import check_shapes
-from gpt_static.config.model import read_model_config
 from gpt_static.errors import InputError
-from gpt_static.model.families import build_model
+from gpt_static.interchange.origin import open_native
+from gpt_static.model.config_file import read_config_file
+from gpt_static.optim.optimizer import state_shapes
+from gpt_static.registry import MissingPluginError
 from gpt_static.train.inputs import RunInputs
 
 _ELSEWHERE = "use another --output_dir"
@@ -36,7 +39,7 @@ def find_resume_point(inputs: RunInputs, verify: Callable[[NativeCheckpoint], No
         )
     if files.resume not in ("auto", "never"):
         folder = Path(files.resume)
-        checkpoint = _open(folder)
+        checkpoint = _open(folder, inputs)
         if steps and checkpoint_folder(files.output_dir, steps[-1]).resolve() != folder.resolve():
             raise InputError(
                 f"--resume names {folder}, but {files.output_dir} already goes up to model_{steps[-1]}. "
@@ -48,9 +51,9 @@ def find_resume_point(inputs: RunInputs, verify: Callable[[NativeCheckpoint], No
     passed_over = {}
     for step in reversed(steps):
         try:
-            checkpoint = _open(checkpoint_folder(files.output_dir, step))
+            checkpoint = _open(checkpoint_folder(files.output_dir, step), inputs)
             verify(checkpoint)
-        except NewerFormatError:
+        except (NewerFormatError, MissingPluginError):
             raise
         except InputError as error:
             passed_over[step] = str(error)
@@ -65,23 +68,36 @@ def find_resume_point(inputs: RunInputs, verify: Callable[[NativeCheckpoint], No
     return ResumePoint()
 
 
-def _open(folder: Path) -> NativeCheckpoint:
+def _open(folder: Path, inputs: RunInputs) -> NativeCheckpoint:
     if not is_native(folder):
         raise InputError(f"{folder} is not a gpt-static checkpoint: it has no manifest.")
-    checkpoint = NativeCheckpoint(folder)
+    origin = open_native(folder, inputs.registry)
+    checkpoint = origin.weights
+    assert isinstance(checkpoint, NativeCheckpoint)
     if checkpoint.manifest.progress is None or checkpoint.manifest.stream is None:
         raise InputError(f"{folder} holds weights, but not the state of a run.")
-    check_shapes(checkpoint.shapes, build_model(read_model_config(folder)).shapes, folder)
+    model = origin.config.build()
+    origin.check(model, folder)
+    if origin.extensions.optimizer == inputs.optimizer.name:
+        check_shapes(checkpoint.shapes, {**model.shapes, **state_shapes(inputs.optimizer, model)}, folder)
     return checkpoint
 
 
 def _check_fit(checkpoint: NativeCheckpoint, inputs: RunInputs) -> None:
     folder, progress, stream = checkpoint.folder, checkpoint.manifest.progress, checkpoint.manifest.stream
     assert progress and stream
-    then = read_model_config(folder).architecture() | dataclasses.asdict(stream)
+    stored = checkpoint.manifest.extensions
+    if stored.optimizer != inputs.optimizer.name:
+        plugin = ["--plugins", stored.plugins["optimizer"]] if "optimizer" in stored.plugins else []
+        raise InputError(
+            f"Cannot resume from {folder} with {inputs.optimizer.name}: it holds the state of {stored.optimizer}. "
+            f"Pass {shlex.join(['--optimizer', stored.optimizer, *plugin])}, or {_ELSEWHERE}."
+        )
+    then = read_config_file(folder, inputs.registry).config.architecture() | dataclasses.asdict(stream)
     now = inputs.model.config.architecture() | dataclasses.asdict(inputs.stream)
     labels = {"fingerprint": "the data's fingerprint (--input_dir)", **{name: f"--{name}" for name in _FLAGS}}
-    changes = [f"{labels.get(key, key)} was {then[key]} and is now {now[key]}" for key in now if then[key] != now[key]]
+    differing = (key for key in now if then.get(key, now[key]) != now[key])
+    changes = [f"{labels.get(key, key)} was {then[key]} and is now {now[key]}" for key in differing]
     if changes:
         raise InputError(f"Cannot resume from {folder}: {'; '.join(changes)}. Change it back, or {_ELSEWHERE}.")
     if progress.step > inputs.config.loop.max_steps:

@@ -3,11 +3,12 @@
 import mmap
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,6 @@ from gpt_static.errors import RunError
 from gpt_static.files import sync, unused_name, write_json
 from gpt_static.program.state import State
 from gpt_static.train.inputs import RunInputs
-from gpt_static.train.report.console import Console
 from gpt_static.train.workers.patience import patiently
 
 STAGING, _REMOVING = ".checkpoint.partial", ".checkpoint.removing"
@@ -31,6 +31,7 @@ _DONE, _WRITING, _FAILED = range(3)
 @dataclass(frozen=True)
 class _Pending:
     progress: Progress
+    callbacks: Mapping[str, Any]
     writing: Future[None]
 
 
@@ -38,11 +39,11 @@ class Saver:
     """Every worker writes into a hidden folder, which the first then renames. All call the same methods together."""
 
     def __init__(
-        self, inputs: RunInputs, state: State, peers: Peers, console: Console, passed_over: Sequence[int]
+        self, inputs: RunInputs, state: State, peers: Peers, on_save: Callable[[Path], None], passed_over: Sequence[int]
     ) -> None:
         """`passed_over` are the steps of checkpoints that could not be resumed. They are never removed."""
-        self._inputs, self._peers, self._console = inputs, peers, console
-        self._state, self._moments = state, not inputs.config.loop.save_only_model
+        self._inputs, self._peers, self._on_save = inputs, peers, on_save
+        self._state, self._with_state = state, not inputs.config.loop.save_only_model
         self._output_dir = inputs.config.files.output_dir
         self._staging = self._output_dir / STAGING
         self._passed_over = set(passed_over)
@@ -52,9 +53,9 @@ class Saver:
 
     def make_room(self) -> None:
         """Get the memory for a copy of the state ready, beside training: its first use costs more than the copying."""
-        self._room = self._writer.submit(_touched, self._state.saved_size(moments=self._moments))
+        self._room = self._writer.submit(_touched, self._state.saved_size(with_state=self._with_state))
 
-    def begin(self, progress: Progress) -> None:
+    def begin(self, progress: Progress, callbacks: Mapping[str, Any]) -> None:
         """Copy the state into the room that was made for it, and return while the copy is written.
 
         If any worker has no room, write piece by piece and return when all is saved.
@@ -64,10 +65,10 @@ class Saver:
         room = patiently(self._peers, "making room for a save", self._room.result) if self._room else None
         self._room = None
         background = all(self._peers.share(room is not None))
-        pieces = self._state.pieces(room if background else None, moments=self._moments)
+        pieces = self._state.pieces(room if background else None, with_state=self._with_state)
         snapshot = list(pieces) if background else pieces
         self._pending = _Pending(
-            progress, self._writer.submit(native.write_pieces, self._staging, self._peers.rank, snapshot)
+            progress, callbacks, self._writer.submit(native.write_pieces, self._staging, self._peers.rank, snapshot)
         )
         if not background:
             self.finish()
@@ -82,7 +83,7 @@ class Saver:
         """Publish the checkpoint if every worker has written its part."""
         if self._pending is None:
             return
-        progress, writing = self._pending.progress, self._pending.writing
+        progress, callbacks, writing = self._pending.progress, self._pending.callbacks, self._pending.writing
         states = self._peers.share(_WRITING if not writing.done() else _FAILED if writing.exception() else _DONE)
         if _WRITING in states:
             return
@@ -95,8 +96,8 @@ class Saver:
                 f"Cannot save {folder}: {cause}. Earlier checkpoints are intact. "
                 "Make room or mend the disk, and run the same command again."
             )
-        self._on_first(f"finishing {folder}", partial(self._publish, folder, progress))
-        self._console.say(f"Saved {folder}")
+        self._on_first(f"finishing {folder}", partial(self._publish, folder, progress, callbacks))
+        self._on_save(folder)
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -108,13 +109,15 @@ class Saver:
         for leftover in (STAGING, _REMOVING):  # Of a run that was killed.
             shutil.rmtree(self._output_dir / leftover, ignore_errors=True)
 
-    def _publish(self, folder: Path, progress: Progress) -> None:
+    def _publish(self, folder: Path, progress: Progress, callbacks: Mapping[str, Any]) -> None:
         inputs = self._inputs
         write_json(self._staging / "config.json", inputs.model.config.to_json())
         if inputs.tokenizer:
             inputs.tokenizer.save(self._staging)
-        state = (None, None) if inputs.config.loop.save_only_model else (progress, inputs.stream)
-        native.write_manifest(self._staging, self._peers.size, *state)
+        counters, stream = (progress, inputs.stream) if self._with_state else (None, None)
+        native.write_manifest(
+            self._staging, self._peers.size, counters, stream, replace(inputs.extensions, callbacks=callbacks)
+        )
         sync(self._staging)
         if folder.exists():
             folder.rename(unused_name(folder.with_name(f"{folder.name}_passed_over")))

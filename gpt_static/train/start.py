@@ -35,6 +35,7 @@ def train(config: TrainConfig) -> None:
     # workers meet first, so that they can wait for one that is slow to open its data.
     inputs = prepare() if workers is None else None
     if inputs and (inputs.layout.workers > 1 or config.loop.max_restarts):
+        _check_reachable(inputs)
         with _sole_use(output_dir):
             pass  # The first worker will hold it.
         launch(inputs.config, inputs.layout.workers)
@@ -64,7 +65,7 @@ def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: Exit
     # These import Paddle, which must come after its settings.
     from gpt_static.backend.device import open_device
     from gpt_static.backend.peers import Peers
-    from gpt_static.train.loop import Run
+    from gpt_static.train.trainer import Trainer
     from gpt_static.train.workers.patience import patiently
 
     device = open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
@@ -77,7 +78,17 @@ def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: Exit
             resources.enter_context(_sole_use(config.files.output_dir))
         return inputs
 
-    Run(patiently(peers, "opening the data", claim), peers, resources).train()
+    Trainer(patiently(peers, "opening the data", claim), peers, resources).train()
+
+
+def _check_reachable(inputs: RunInputs) -> None:
+    """Workers are new processes that are given flags, and nothing else."""
+    for part, kind in inputs.parts.items():
+        if not inputs.registry.is_importable(kind):
+            raise InputError(
+                f"The {part.split()[0]} {kind.registered_name()} is registered in this process alone, and would not "
+                "reach the workers. Name its file or module with --plugins."
+            )
 
 
 def _make_folder(output_dir: Path) -> None:

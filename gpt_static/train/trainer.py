@@ -1,41 +1,110 @@
-"""Feeds the engine: the next update, and evaluations on fixed samples."""
+"""One worker's run: set up, then step, validate and save."""
 
-import math
+import signal
 import time
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
-from gpt_static.backend.peers import Peers
+from gpt_static.backend.peers import Peers, join
 from gpt_static.checkpoint.manifest import Progress
-from gpt_static.data.batches import Batch, make_batch
-from gpt_static.data.blend import Blend
-from gpt_static.data.samples import Samples
-from gpt_static.errors import RunError
-from gpt_static.program.engine import Engine, Report, StepSettings
+from gpt_static.checkpoint.native import NativeCheckpoint
+from gpt_static.checkpoint.tensors import TensorSource
+from gpt_static.errors import RunError, StoppedError
+from gpt_static.model.table import RandomWeights
+from gpt_static.parallel.strategy import make_strategy
+from gpt_static.parallel.topology import Topology
+from gpt_static.program.engine import Engine, StepSettings
+from gpt_static.program.placement import Placement
+from gpt_static.train.evaluation import Evaluator
+from gpt_static.train.feeder import Feeder
+from gpt_static.train.hooks import Hooks, Request
 from gpt_static.train.inputs import RunInputs
 from gpt_static.train.learning_rate import learning_rate
 from gpt_static.train.loss_scale import LossScaler
-from gpt_static.train.records import EvaluationRecord, Pace, TrainRecord
+from gpt_static.train.records import Pace, TrainRecord
+from gpt_static.train.report.console import Console
+from gpt_static.train.report.metrics import Metrics
+from gpt_static.train.report.profiling import Profiler
+from gpt_static.train.report.run_config import resolved_flags, save_run_config
+from gpt_static.train.report.summary import describe_run
+from gpt_static.train.resume import find_resume_point
+from gpt_static.train.saver import Saver
+from gpt_static.train.workers.agreement import check_same_inputs, check_shared_folder, verify_together
 from gpt_static.train.workers.patience import patiently
+from gpt_static.train.workers.signals import StopSignals
 
+TEST_FACTOR = 10
 MAX_SKIPS = 10
 """Skipped updates in a row that end a run. Those that a lower loss scale may cure do not count."""
 
 
 class Trainer:
-    def __init__(self, inputs: RunInputs, engine: Engine, peers: Peers, progress: Progress) -> None:
-        self.progress = progress
-        self._inputs = inputs
-        self._engine = engine
-        self._peers = peers
-        self._scaler = LossScaler.of(engine.placement.strategy)
-        self._skips = 0
+    def __init__(self, inputs: RunInputs, peers: Peers, resources: ExitStack) -> None:
+        config, device, output_dir = inputs.config, peers.device, inputs.config.files.output_dir
+        self._inputs, self._peers, self._options = inputs, peers, config.loop
+        strategy = make_strategy(inputs.layout, config.parallel, config.hardware, device)
+        rings = Topology(strategy.layout).rings(join(strategy.fleet))
+        self._signals = resources.enter_context(StopSignals())
+        check_same_inputs(inputs, peers)
+        check_shared_folder(output_dir, peers)
+        resume = find_resume_point(inputs, partial(verify_together, peers))
+        peers.connect(rings.shared())
+        placement = Placement(inputs.model, inputs.optimizer, inputs.seq_len, strategy, rings, device)
+        self.engine = Engine(placement, config.loop.seed)
+        self._feeder = Feeder(inputs, rings.replica, peers)
+        self._evaluator = Evaluator(inputs, self.engine, self._feeder, peers)
+        self._scaler, self._skips = LossScaler.of(strategy), 0
         self._token_flops = inputs.model.token_flops(inputs.seq_len)
 
-    def advance(self) -> tuple[TrainRecord, Pace]:
+        self._console = Console(silent=not peers.is_first, logging_freq=config.loop.logging_freq, workers=peers.size)
+        for line in describe_run(inputs, strategy, device):
+            self._console.say(line)
+        for warning in inputs.origin.warnings:
+            self._console.warn(warning)
+        for step, cause in resume.passed_over.items():
+            self._console.warn(f"Passing over model_{step}, which is kept. {cause}")
+        self._hooks = Hooks(peers.rank, inputs.callbacks)
+        self.progress = self._load(resume.checkpoint)
+        self._hooks.states()  # One that cannot be saved is refused now, not hours into the run.
+        _write_programs(self.engine, output_dir, peers.rank)
+
+        saver = Saver(inputs, self.engine.state, peers, self._hooks.saved, list(resume.passed_over))
+        self.saver = resources.enter_context(closing(saver))
+        self._profiler = Profiler(inputs.profiler, output_dir, peers.rank, device, self._console)
+        self._metrics = patiently(peers, "reading the run's metrics", partial(self._open_records, resources))
+        self._hooks.add_reports([self._console, *filter(None, [self._metrics]), self._profiler])
+
+    def train(self) -> None:
+        options, saves = self._options, not self._options.check_accuracy
+        stop_signal, stopping = 0, False
+        with self._console.progress(self.progress.step, options.max_steps):
+            while self.progress.step < options.max_steps and not stopping:
+                step = self.progress.step + 1
+                if saves and step % options.save_steps == 0 and step < options.max_steps:
+                    self.saver.make_room()
+                self._profiler.before(step)
+                self._hooks.stepped(self.advance())
+                if step % options.eval_freq == 0:
+                    self._evaluate("valid", options.eval_iters)
+                stop_signal, asked = self._agree()
+                stopping = bool(stop_signal) or Request.STOP in asked
+                if saves and (stopping or asked or step % options.save_steps == 0 or step == options.max_steps):
+                    self._save()
+                self.saver.poll()
+            self.saver.finish()
+        if stop_signal:
+            message = f"Stopped by {signal.Signals(stop_signal).name} after step {step}. The same command goes on."
+            raise StoppedError(stop_signal, message if self._peers.is_first else "")
+        if stopping:
+            self._console.say(f"Stopped on request after step {step}.")
+        else:
+            self._evaluate("test", TEST_FACTOR * options.eval_iters)
+
+    def advance(self) -> TrainRecord:
+        """One step."""
         inputs, before, samples = self._inputs, self.progress, self._inputs.splits.train
         assert samples is not None
         if self._skips >= MAX_SKIPS:
@@ -43,24 +112,20 @@ class Trainer:
                 f"The loss or a gradient was not finite for {MAX_SKIPS} steps in a row, up to step {before.step}. "
                 "Those updates were skipped. Resume from an earlier checkpoint with a lower --max_lr."
             )
-        started = time.perf_counter()
-        batch = self._batch(samples, before.consumed_samples)
+        started, step, size = time.perf_counter(), before.step + 1, inputs.layout.global_batch_size
+        batch = self._feeder.batch(samples, before.consumed_samples)
         read = time.perf_counter()
-        rate = learning_rate(
-            inputs.config.optimizer, inputs.config.loop.max_steps, before.step + 1, inputs.layout.global_batch_size
-        )
+        rate = learning_rate(inputs.config.optimizer, self._options.max_steps, step, size)
         scale = self._scaler.scale(before) if self._scaler else None
-        with self._peers.watching(f"step {before.step + 1}"):
-            report = self._engine.train(batch, StepSettings(before.step + 1, before.updates + 1, rate, scale or 1.0))
-        seconds = time.perf_counter() - started
+        with self._peers.watching(f"step {step}"):
+            report = self.engine.train(batch, StepSettings(step, before.updates + 1, rate, scale or 1.0))
+        seconds, tokens = time.perf_counter() - started, size * inputs.seq_len
 
-        size = inputs.layout.global_batch_size
-        tokens = size * inputs.seq_len
         curable = self._scaler is not None and self._scaler.can_back_off(before)
         self._skips = self._skips + (not curable) if report.skipped else 0
         self.progress = after = replace(
             self._scaler.after(before, overflowed=report.skipped) if self._scaler else before,
-            step=before.step + 1,
+            step=step,
             updates=before.updates + (not report.skipped),
             consumed_samples=before.consumed_samples + size,
             consumed_tokens=before.consumed_tokens + tokens,
@@ -68,43 +133,63 @@ class Trainer:
         peak = max(self._peers.share(self._peers.device.peak_memory() >> 20)) << 20
         speed = tokens / seconds
         counts = after.consumed_samples, after.consumed_tokens, speed, speed * self._token_flops, peak
-        record = TrainRecord(after.step, report.loss, rate, report.grad_norm, *counts, scale, report.skipped or None)
         epoch, position = divmod(before.consumed_samples, samples.samples_per_epoch)
-        return record, Pace(epoch, position // size, tokens, read - started, seconds)
+        pace = Pace(epoch, position // size, tokens, read - started, seconds)
+        outcome = scale, report.skipped or None
+        return TrainRecord(step, report.loss, rate, report.grad_norm, *counts, pace, *outcome, extras={**report.terms})
 
-    def evaluate(self, split: Literal["valid", "test"], batches: int) -> EvaluationRecord | None:
-        """Each dataset gets its share of the batches, at least one. The loss is their mean, weighted as in training."""
-        blend: Blend | None = getattr(self._inputs.splits, split)
-        if blend is None or not batches:
+    def _agree(self) -> tuple[int, Request]:
+        """The signal that any worker has had, and what any worker's hooks have asked for."""
+        asked, kinds = Request(0), 1 << len(Request)
+        numbers = self._peers.share(self._signals.number * kinds + self._hooks.take_requests())
+        for number in numbers:
+            asked |= Request(number % kinds)
+        return max(numbers) // kinds, asked
+
+    def _evaluate(self, split: Literal["valid", "test"], batches: int) -> None:
+        batches = 0 if self._options.check_accuracy else batches
+        if record := self._evaluator.evaluate(split, batches, self.progress.step):
+            self._hooks.evaluated(record)
+
+    def _save(self) -> None:
+        if self._metrics:
+            self._metrics.flush()
+        self.saver.finish()  # Its on_save may change a callback's state.
+        self.saver.begin(self.progress, self._hooks.states())
+
+    def _load(self, resumed: NativeCheckpoint | None) -> Progress:
+        origin, optimizer = self._inputs.origin, self._inputs.optimizer
+        if resumed and resumed.manifest.progress:
+            self._console.say(f"Resuming from {resumed.folder}")
+            self._fill(resumed, with_state=True)
+            for warning in self._hooks.restore(resumed.manifest.extensions):
+                self._console.warn(warning)
+            return resumed.manifest.progress
+        updates, theirs = origin.updates, origin.extensions.optimizer
+        if updates is not None and theirs == optimizer.name:
+            self._console.say(f"Going on with the checkpoint's {theirs} state, after {updates:,} updates")
+        elif updates is not None:
+            self._console.say(f"The checkpoint's {theirs} state is left out: {optimizer.name} starts afresh")
+            updates = None
+        weights = origin.weights or RandomWeights(self._inputs.model, self._options.seed)
+        self._fill(weights, with_state=updates is not None)
+        return Progress(updates=updates or 0)
+
+    def _fill(self, source: TensorSource, *, with_state: bool) -> None:
+        patiently(self._peers, "loading weights", partial(self.engine.state.load, source, with_state=with_state))
+        with self._peers.watching("spreading the weights"):
+            self.engine.publish()
+
+    def _open_records(self, resources: ExitStack) -> Metrics | None:
+        if not self._peers.is_first:
             return None
-        scores = {
-            name: self._score(part, math.ceil(blend.shares[name] * batches)) for name, part in blend.parts.items()
-        }
-        losses = {name: score.loss for name, score in scores.items()}
-        loss = sum(blend.shares[name] * losses[name] for name in losses)
-        tokens = round(sum(score.tokens for score in scores.values()))
-        return EvaluationRecord(split, self.progress.step, loss, tokens, losses if len(losses) > 1 else None)
+        save_run_config(self._inputs)
+        folder, flags = self._inputs.config.files.output_dir, resolved_flags(self._inputs)
+        return resources.enter_context(closing(Metrics(folder, self.progress.step, self._options.report_to, flags)))
 
-    def _score(self, samples: Samples, batches: int) -> Report:
-        """On the first samples: the same ones each time, and none twice."""
-        size = self._inputs.layout.global_batch_size
-        count = min(batches * size, samples.samples_per_epoch)
-        reports = []
-        for first in range(0, count, size):
-            batch = self._batch(samples, first, count)
-            with self._peers.watching("an evaluation step"):
-                reports.append(self._engine.evaluate(batch))
-        return Report(*map(sum, zip(*reports, strict=True)))
 
-    def _batch(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Batch:
-        """This replica's share of the global batch from sample `first`. Samples from `limit` on are masked."""
-        layout, model = self._inputs.layout, self._inputs.model.config
-        share = layout.global_batch_size // layout.replicas
-        start = first + self._engine.placement.rings.replica * share
-        indices = np.arange(start, start + share)
-        # The first batch of an epoch builds its index.
-        windows = patiently(self._peers, "reading samples", partial(samples.windows, indices))
-        batch = make_batch(windows, model.eos_token_id, model.vocab_size)
-        if limit is not None:
-            batch.loss_mask[indices >= limit] = 0
-        return batch
+def _write_programs(engine: Engine, output_dir: Path, rank: int) -> None:
+    folder = output_dir / "program_desc"
+    folder.mkdir(exist_ok=True)
+    for name, text in engine.describe().items():
+        (folder / f"{name}.txt.{rank}").write_text(text)

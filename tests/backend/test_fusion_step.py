@@ -6,11 +6,11 @@ import pytest
 from gpt_static.backend import fusion
 from gpt_static.backend.device import Device
 from gpt_static.config.layout import Layout
-from gpt_static.config.model import ModelConfig
 from gpt_static.config.train import DeviceOptions, OptimizerOptions, ParallelOptions
 from gpt_static.data.batches import make_batch
-from gpt_static.model.families.gpt import gpt
+from gpt_static.model.families.gpt import GPT
 from gpt_static.model.table import RandomWeights
+from gpt_static.optim.adamw import AdamW
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
 from gpt_static.program.engine import Engine, StepSettings
@@ -23,16 +23,16 @@ SEQ = 17
 def train(recompute):
     """Two steps, with dropout. Returns the program's text, the reports, and the weights and moments."""
     model, device, layout = (
-        gpt(ModelConfig(67, 36, 2, 3, 100, 20)),
+        GPT(67, 36, 2, 3, 100, 20).build(),
         Device("cpu"),
         Layout(micro_batch_size=3, micro_batches=2),
     )
     strategy = make_strategy(layout, ParallelOptions(use_recompute=recompute), DeviceOptions(), device)
     # With a tiny epsilon, Adam would blow up the rounding noise in gradients that are zero.
     optimizer = OptimizerOptions(grad_clip=0.5, weight_decay=0.1, adam_epsilon=1e-2)
-    engine = Engine(Placement(model, SEQ, strategy, Topology(layout).rings(0), device), optimizer, seed=1)
+    engine = Engine(Placement(model, AdamW(optimizer), SEQ, strategy, Topology(layout).rings(0), device), seed=1)
     engine.load(RandomWeights(model, 1))
-    batch = make_batch(np.random.default_rng(0).integers(0, 67, (6, SEQ + 1)), 5, 67)
+    batch = make_batch(np.random.default_rng(0).integers(0, 67, (6, SEQ + 1)), [5], 67)
     reports = [engine.train(batch, StepSettings(step, step, 0.01)) for step in (1, 2)]
     return engine.describe()["main_program"], reports, [piece.values for piece in engine.state.pieces()]
 

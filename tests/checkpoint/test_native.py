@@ -45,9 +45,11 @@ def test_any_box_reads_back(folder, box):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(version=2), "version 2.*Upgrade"),
+        (lambda m: m.update(version=3), "version 3.*Upgrade"),
         (lambda m: m.update(format="other"), "not the manifest"),
-        (lambda m: m["progress"].update(step="3"), "step is '3'"),
+        (lambda m: m["progress"].update(step="3"), "Expected `int`, got `str`.*progress.step"),
+        (lambda m: m["progress"].pop("updates"), "updates is missing"),
+        (lambda m: m.pop("extensions"), "extensions is missing"),
         (lambda m: m["tensors"]["w"]["pieces"].pop(), "do not cover"),
         (lambda m: m["tensors"]["w"]["pieces"][0]["box"].update(start=[0, 1]), "do not cover"),
         (lambda m: m["tensors"]["w"]["pieces"][0].update(file="../x"), "outside"),

@@ -1,18 +1,20 @@
-import contextlib
+import json
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 
-from gpt_static import InputError
+from gpt_static import Family, InputError
 from gpt_static.cli.main import make_parser
-from gpt_static.config.model import ModelConfig
 from gpt_static.config.options import all_options, from_values, to_values
 from gpt_static.config.profiler import parse_profiler_options
 from gpt_static.config.train import TrainConfig, parse_split
+from gpt_static.model.config_file import read_config
+from gpt_static.registry import BUILT_IN
 from tests.support.runs import SIZES
 
 REQUIRED = {"model_name_or_path": "m", "input_dir": "i", "output_dir": "o"}
+MOSTLY_REFUSED = settings(max_examples=50, suppress_health_check=[HealthCheck.filter_too_much])
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
 
 
@@ -50,25 +52,39 @@ def test_defaults_are_paddlenlps():
     assert to_values(from_values(TrainConfig, REQUIRED)).items() >= expected.items()
 
 
-@given(st.dictionaries(st.sampled_from([flag.name for flag in all_options(TrainConfig)]), SCALARS, max_size=2))
-def test_any_values_are_refused_or_round_trip(values):
-    with contextlib.suppress(InputError):
-        config = from_values(TrainConfig, REQUIRED | values)
-        assert from_values(TrainConfig, to_values(config)) == config
+def accepted(read, *arguments):
+    """Only this reading may refuse its input. Whatever a test does with the result must succeed."""
+    try:
+        return read(*arguments)
+    except InputError:
+        reject()
 
 
-@given(st.dictionaries(st.sampled_from([*SIZES, "model_type", "layer_norm_eps", "init_args"]), SCALARS, max_size=2))
-def test_any_model_config_is_refused_or_round_trips(values):
-    with contextlib.suppress(InputError):
-        config = ModelConfig.from_json(SIZES | values)
-        assert ModelConfig.from_json(config.to_json()) == config
+@MOSTLY_REFUSED
+@given(
+    st.dictionaries(st.sampled_from([flag.name for flag in all_options(TrainConfig)]), SCALARS, min_size=1, max_size=2)
+)
+def test_flags_that_are_accepted_round_trip(values):
+    config = accepted(from_values, TrainConfig, REQUIRED | values)
+    assert from_values(TrainConfig, to_values(config)) == config
 
 
+@pytest.mark.parametrize("family", BUILT_IN.of(Family).values())
+@MOSTLY_REFUSED
+@given(st.data())
+def test_a_model_config_that_is_accepted_round_trips(family, data):
+    names = st.sampled_from([*family.__dataclass_fields__, *family.spellings, *family.fixed, "init_args"])
+    changes = data.draw(st.dictionaries(names, SCALARS, min_size=1, max_size=2))
+    content = SIZES | {"model_type": family.model_type, "num_key_value_heads": 6} | changes
+    config = accepted(read_config, content, BUILT_IN).config
+    assert read_config(json.loads(json.dumps(config.to_json())), BUILT_IN) == (config, ())
+
+
+@MOSTLY_REFUSED
 @given(st.text("0123456789,/.-e naif", max_size=9))
-def test_any_split_is_refused_or_valid(text):
-    with contextlib.suppress(InputError):
-        train, valid, test = parse_split(text)
-        assert train > 0 and min(valid, test) >= 0 and train + valid + test < float("inf")
+def test_a_split_that_is_accepted_is_valid(text):
+    train, valid, test = accepted(parse_split, text)
+    assert train > 0 and min(valid, test) >= 0 and train + valid + test < float("inf")
 
 
 def test_paddles_own_profiler_example():

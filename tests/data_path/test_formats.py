@@ -117,7 +117,7 @@ def test_floats_that_are_no_ids_are_refused_on_opening_and_in_a_batch(tmp_path, 
         dataset.read(write_mmap(tmp_path / "x", [1, bad], 7))
     windows = Samples(TokenStore(np.array([1, bad], float), np.array([0, 2])), 1, 0).windows(np.array([0]))
     with pytest.raises(InputError, match="damaged"):
-        make_batch(windows, None, 9)
+        make_batch(windows, [], 9)
 
 
 @pytest.mark.parametrize(("code", "version", "message"), [(0, 1, "code 0"), (11, 1, "code 11"), (8, 2, "version 2")])

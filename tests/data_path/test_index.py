@@ -95,7 +95,7 @@ def test_paddlenlp_orders_give_paddlenlp_samples(tokens_dir):
 
     sample_idx = stream.locate(np.arange(len(expected["sample_idx"])) * seq_len)
     starts = expected["shuffle_idx"][: expected["num_samples"]].astype(np.int64) * seq_len
-    batch = make_batch(stream.gather(store.ids, starts, seq_len + 1), 50256, 50257)
+    batch = make_batch(stream.gather(store.ids, starts, seq_len + 1), [50256], 50257)
 
     np.testing.assert_array_equal(sample_idx, expected["sample_idx"])
     for name in ("tokens", "loss_mask", "attention_mask", "position_ids", "labels"):

@@ -112,12 +112,12 @@ def test_impossible_splits_are_refused(weights, seq_len, message):
         split_store(counting([1000]), weights, seq_len, 0)
 
 
-@pytest.mark.parametrize(("eos_id", "mask"), [(0, [1, 0, 1]), (None, [1, 1, 1])])
-def test_the_loss_is_masked_where_the_input_is_end_of_text(eos_id, mask):
-    assert make_batch(np.array([[4, 0, 2, 0]]), eos_id, 5).loss_mask.tolist() == [mask]
+@pytest.mark.parametrize(("end_ids", "mask"), [([0], [1, 0, 1]), ([], [1, 1, 1]), ([2, 4], [0, 1, 0])])
+def test_the_loss_is_masked_where_the_input_is_end_of_text(end_ids, mask):
+    assert make_batch(np.array([[4, 0, 2, 0]]), end_ids, 5).loss_mask.tolist() == [mask]
 
 
 @pytest.mark.parametrize("bad", [5, -1])
 def test_a_batch_refuses_an_id_outside_the_vocabulary(bad):
     with pytest.raises(InputError, match=f"token id {bad}"):
-        make_batch(np.array([[1, 2, bad]]), None, 5)
+        make_batch(np.array([[1, 2, bad]]), [], 5)

@@ -12,7 +12,6 @@ from gpt_static.backend.runner import Runner
 from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.inference.cache import MASK, Cache, CachedAttention, causal_mask
 from gpt_static.inference.decoder import Decoder
-from gpt_static.model.families import build_model
 from gpt_static.selfcheck.reference import softmax
 from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 
@@ -29,7 +28,7 @@ on_both = pytest.mark.parametrize("device", [Device("cpu"), NoFlashAttention("cp
 
 @on_both
 def test_any_order_of_calls_gives_the_uncached_result(tiny, device):
-    decoder = Decoder(build_model(tiny.reference.config), NativeCheckpoint(tiny.folder), device)
+    decoder = Decoder(tiny.reference.config.build(), NativeCheckpoint(tiny.folder), device)
     random = np.random.default_rng(0)
     ids = random.integers(0, 400, 20)
     for length in [*range(1, 21), *random.integers(1, 21, 40)]:
@@ -42,10 +41,19 @@ def test_any_order_of_calls_gives_the_uncached_result(tiny, device):
             np.testing.assert_allclose(decoder.losses(ids[:length], last), expected, atol=1e-4)
 
 
+def test_a_long_window_is_scored_a_few_rows_at_a_time(tiny, monkeypatch):
+    monkeypatch.setattr("gpt_static.inference.decoder._MOST_LOGITS", 3 * 400)
+    decoder = Decoder(tiny.reference.config.build(), NativeCheckpoint(tiny.folder), Device("cpu"))
+    ids = np.arange(100, 121)
+    expected = [tiny.loss(ids[:place], ids[place]) for place in range(4, 21)]
+    np.testing.assert_allclose(decoder.losses(ids, 17), expected, atol=1e-4)
+
+
 def test_a_block_that_runs_twice_has_two_caches(tiny):
     config, weights = tiny.reference.config, tiny.reference.weights
-    model = build_model(config)
-    decoder = Decoder(replace(model, blocks=model.blocks[:1] * 2), NativeCheckpoint(tiny.folder), Device("cpu"))
+    model = config.build()
+    again = replace(model.blocks[1], forward=model.blocks[0].forward)
+    decoder = Decoder(replace(model, blocks=(model.blocks[0], again)), NativeCheckpoint(tiny.folder), Device("cpu"))
     twice = ReferenceGPT(config, {name: weights[name.replace("layers.1", "layers.0")] for name in weights})
     ids = np.arange(100, 120)
     found = [decoder.logits(ids[:length], 1)[0] for length in range(1, 21)]

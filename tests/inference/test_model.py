@@ -63,10 +63,10 @@ def test_greedy_text_is_that_of_the_uncached_reference(tiny, model, prompt):
 
 def test_generation_stops_at_end_of_text_and_stays_in_the_tokenizers_vocabulary(tiny):
     decoder, options = Pretrained(tiny.folder, None, None).start(), SamplingOptions(200, temperature=5.0, seed=0)
-    ids = list(continue_ids(decoder, [1], options, 257, None))
+    ids = list(continue_ids(decoder, [1], options, 257, []))
     assert len(ids) == 200
     assert max(ids) < 257
-    assert list(continue_ids(decoder, [1], options, 257, ids[30])) == ids[: ids.index(ids[30])]
+    assert list(continue_ids(decoder, [1], options, 257, [ids[30]])) == ids[: ids.index(ids[30])]
 
 
 def test_a_seed_repeats_even_if_other_calls_come_between(model):

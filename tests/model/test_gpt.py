@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from gpt_static.checkpoint.boxes import Box
-from gpt_static.config.model import ModelConfig
-from gpt_static.config.presets import PRESETS
-from gpt_static.model.families.gpt import gpt
+from gpt_static.interchange.origin import open_model
+from gpt_static.model.config_file import read_config
+from gpt_static.model.families.gpt import GPT, ChineseGPT
 from gpt_static.model.table import RandomWeights
+from gpt_static.registry import BUILT_IN
 from tests.support.runs import DATA, tensors_of
 
 
@@ -15,19 +16,19 @@ def test_presets_are_paddlenlps_newest():
     expected = {}
     for table in json.loads((DATA / "presets.json").read_text()).values():
         expected |= table
-    assert {name for name, sizes in PRESETS.items() if sizes.model_type != "llama"} == expected.keys()
+    assert {*GPT.presets, *ChineseGPT.presets} == expected.keys()
     for name, values in expected.items():
-        assert PRESETS[name].to_json().items() >= ModelConfig.from_json(values).to_json().items() - {
+        assert open_model(name).config.to_json().items() >= read_config(values, BUILT_IN).config.to_json().items() - {
             ("model_type", "gpt")
         }
 
 
 def test_gpt2_has_its_published_size():
-    assert gpt(PRESETS["gpt2-en"]).size == 124_439_808
+    assert open_model("gpt2-en").config.build().size == 124_439_808
 
 
 def test_first_weights():
-    weights = tensors_of(RandomWeights(gpt(ModelConfig(300, 128, 8, 4, 512)), seed=3))
+    weights = tensors_of(RandomWeights(GPT(300, 128, 8, 4, 512).build(), seed=3))
     for name, values in weights.items():
         if values.ndim == 1:
             assert (values == ("norm" in name and name.endswith("weight"))).all(), name
@@ -38,7 +39,7 @@ def test_first_weights():
 
 
 def test_a_box_of_first_weights_is_that_part_of_the_whole():
-    words = gpt(ModelConfig(700, 12, 1, 1, 4)).embedding.parameters[0]
+    words = GPT(700, 12, 1, 1, 4).build().embedding.parameters[0]
     whole = words.initial(7, Box.whole(words.shape))
     np.testing.assert_array_equal(words.initial(7, Box((250, 3), (300, 5))), whole[250:550, 3:8])
     assert not np.array_equal(whole[:256], whole[256:512])

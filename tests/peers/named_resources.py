@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 sample, folder = map(Path, sys.argv[1:])
@@ -14,8 +13,10 @@ import sentencepiece  # noqa: E402
 from paddlenlp.transformers import AutoTokenizer  # noqa: E402
 
 from gpt_static.config.convert import ConvertConfig  # noqa: E402
+from gpt_static.config.model import Preset  # noqa: E402
 from gpt_static.interchange import origin  # noqa: E402
 from gpt_static.interchange.conversion import convert  # noqa: E402
+from gpt_static.model.families.gpt import ChineseGPT  # noqa: E402
 from gpt_static.tokenizer.loading import load_tokenizer  # noqa: E402
 
 NAME, TEXT = "gpt-cpm-small-cn-distill", "今天天气很好 我们去公园\n明天再见"
@@ -30,7 +31,7 @@ with (cache / "gpt-cpm-cn-sentencepiece.model").open("wb") as stream:
         hard_vocab_limit=False,
         user_defined_symbols=["<eod>", "<bod>"],
     )
-origin.PRESETS = {NAME: replace(origin.open_model(str(sample)).config, model_type="gpt-cn")}
+ChineseGPT.presets = {NAME: Preset(origin.open_model(str(sample)).config.to_json())}
 
 convert(ConvertConfig(NAME, folder / "converted", "paddlenlp"))
 ours, theirs = load_tokenizer(str(folder / "converted")), AutoTokenizer.from_pretrained(str(folder / "converted"))

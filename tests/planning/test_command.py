@@ -7,8 +7,8 @@ import pytest
 
 from gpt_static.cli.main import main, make_parser
 from gpt_static.config.layout import choose_layout
-from gpt_static.config.presets import PRESETS
 from gpt_static.config.train import train_config
+from gpt_static.interchange.origin import open_model
 
 LARGE = "--model_name_or_path gpt3-13B-en --device gpu --use_amp --amp_level O2"
 
@@ -29,7 +29,7 @@ def test_layouts_fit_and_the_command_selects_the_first(capsys):
     flags = vars(make_parser().parse_args(shlex.split(answer["command"])[1:]))
     assert flags.pop("command") == "train"
     config = train_config(flags)
-    layout = choose_layout(PRESETS["gpt3-13B-en"], 1024, config.parallel, config.batch, None)
+    layout = choose_layout(open_model("gpt3-13B-en").config, 1024, config.parallel, config.batch, None)
     assert (layout.workers, layout.global_batch_size, config.hardware.amp_level) == (8, 64, "O2")
     assert (layout.pp, layout.mp) == (layouts[0]["pp_degree"], layouts[0]["mp_degree"])
 

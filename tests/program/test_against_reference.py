@@ -12,10 +12,11 @@ from gpt_static.backend.lowering import lower
 from gpt_static.backend.runner import Runner
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.config.layout import Layout
-from gpt_static.config.model import ModelConfig
 from gpt_static.config.train import DeviceOptions, OptimizerOptions, ParallelOptions
 from gpt_static.data.batches import make_batch
-from gpt_static.model.families import build_model
+from gpt_static.model.families.gpt import GPT
+from gpt_static.model.families.llama import Llama
+from gpt_static.optim.adamw import AdamW
 from gpt_static.parallel.layers import Layers
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
@@ -27,8 +28,9 @@ from gpt_static.selfcheck.reference import ReferenceAdamW
 from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from gpt_static.selfcheck.reference_llama import ReferenceLlama
 
-CONFIG = ModelConfig(67, 36, 2, 3, 100, 20, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-LLAMA = replace(CONFIG, model_type="llama", num_attention_heads=6, num_key_value_heads=2, rope_theta=50.0)
+CONFIG = GPT(67, 36, 2, 3, 100, 20, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+LLAMA = Llama(**{key: value for key, value in vars(CONFIG).items() if key != "scale_qk_coeff"})
+LLAMA = replace(LLAMA, num_attention_heads=6, num_key_value_heads=2, rope_theta=50.0, tie_word_embeddings=True)
 SEQ, EOS, TOLERANCE = 17, 5, 1e-5
 
 
@@ -61,10 +63,10 @@ class BasicOps(NoFlashAttention):
 
 
 def start(optimizer, config=CONFIG, micro_batches=2, device=None, recompute=False):
-    model, device = build_model(config), device or Device("cpu")
+    model, device = config.build(), device or Device("cpu")
     layout = Layout(micro_batch_size=6 // micro_batches, micro_batches=micro_batches)
     strategy = make_strategy(layout, ParallelOptions(use_recompute=recompute), DeviceOptions(), device)
-    engine = Engine(Placement(model, SEQ, strategy, Topology(layout).rings(0), device), optimizer, seed=1)
+    engine = Engine(Placement(model, AdamW(optimizer), SEQ, strategy, Topology(layout).rings(0), device), seed=1)
     weights = Arrays(model)
     engine.load(weights)
     return engine, (ReferenceLlama if config.model_type == "llama" else ReferenceGPT)(config, weights.values)
@@ -74,7 +76,7 @@ def batch_of(step):
     random = np.random.default_rng(step)
     windows = random.integers(0, CONFIG.vocab_size, (6, SEQ + 1))
     windows[random.random(windows.shape) < np.linspace(0, 0.6, 6)[:, None]] = EOS  # Each row has another mask.
-    return make_batch(windows, EOS, CONFIG.vocab_size)
+    return make_batch(windows, [EOS], CONFIG.vocab_size)
 
 
 def state_of(engine):
@@ -173,7 +175,7 @@ def test_recompute_changes_no_gradient_under_dropout(device, config):
 
 def test_a_batch_with_every_token_masked_has_no_gradient():
     engine, _ = start(OptimizerOptions(grad_clip=1.0))
-    report = engine.train(make_batch(np.full((6, SEQ + 1), EOS), EOS, CONFIG.vocab_size), StepSettings(1, 1, 1e-3))
+    report = engine.train(make_batch(np.full((6, SEQ + 1), EOS), [EOS], CONFIG.vocab_size), StepSettings(1, 1, 1e-3))
     assert (report.loss, report.grad_norm, report.skipped) == (0, 0, False)
 
 

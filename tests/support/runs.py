@@ -53,7 +53,10 @@ def run_command(*arguments, timeout=300, **options):
 
 
 def as_arguments(flags):
-    return [f"--{name}={value}" for name, value in flags.items()]
+    words = (
+        [f"--{name}", *value] if isinstance(value, list) else [f"--{name}={value}"] for name, value in flags.items()
+    )
+    return [word for flag in words for word in flag]
 
 
 def tensors_of(source):

@@ -1,7 +1,8 @@
-"""A worker that also saves every copy that it holds, and whose gradient overflows on request."""
+"""A worker that also saves every copy that it holds and what it has mapped, and whose gradient overflows on request."""
 
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +23,7 @@ def watched(engine, batch, settings):
     report = train(engine, batch, settings)
     pieces = {f"{piece.name} {piece.box}": piece.values for piece in engine.state.pieces(copies=True)}
     np.savez(f"{os.environ['COPIES']}/{rank}-{settings.step}.npz", **pieces)
+    Path(os.environ["COPIES"], f"{rank}.maps").write_text(Path("/proc/self/maps").read_text())
     return report
 
 

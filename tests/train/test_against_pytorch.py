@@ -1,21 +1,114 @@
+"""Each family and kind of rotary scaling against transformers and torch.optim.AdamW."""
+
 import json
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
+import gpt_static
 from gpt_static.data.corpus import open_corpus
+from gpt_static.interchange.origin import open_model
+from tests.support.layouts import launch
 from tests.support.peers import run_peer
+from tests.support.runs import Workspace, run_command, write_model
+
+pytestmark = pytest.mark.slow
+
+SIZES = {"vocab_size": 61, "hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6}
+SIZES |= {"max_position_embeddings": 16, "initializer_range": 0.1, "eos_token_id": 60, "bos_token_id": 60}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_ten_updates_from_hugging_face_weights(workspace, family):
+def rotary(model_type, rope_type="default", scaling=None, **others):
+    parameters = {"rope_type": rope_type, "rope_theta": 50.0, **(scaling or {})}
+    own = {"model_type": model_type, "num_key_value_heads": 2, "intermediate_size": 80, "rope_parameters": parameters}
+    return SIZES | own | others
+
+
+# Of each head's pairs, some turn often within the original length, some seldom, and some in between.
+BANDS = {"factor": 4.0, "low_freq_factor": 0.2, "high_freq_factor": 1.0, "original_max_position_embeddings": 8}
+YARN = {"factor": 2.0, "original_max_position_embeddings": 8}
+EVERYWHERE = {
+    "qwen2": rotary("qwen2", tie_word_embeddings=True),
+    "qwen3": rotary("qwen3", head_dim=12, eos_token_id=[60, 7]),
+    "llama3": rotary("llama", "llama3", BANDS, head_dim=16),
+    "linear": rotary("llama", "linear", {"factor": 3.0}, attention_bias=True, mlp_bias=True),
+    "yarn": rotary("qwen3", "yarn", YARN | {"beta_fast": 1.0, "beta_slow": 0.1}, head_dim=16, attention_bias=True),
+}
+MODELS = EVERYWHERE | {
+    "gpt2": SIZES | {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "llama": rotary("llama"),
+    "yarn by default": rotary("qwen2", "yarn", YARN),
+    "yarn with a factor": rotary("qwen2", "yarn", YARN | {"attention_factor": 1.5, "truncate": False}),
+    "yarn with mscale": rotary("qwen2", "yarn", YARN | {"mscale": 3.0, "mscale_all_dim": 0.5}),
+}
+CASES = [(name, "") for name in MODELS]
+CASES += [(name, layout) for name in EVERYWHERE for layout in ("mp2", "pp2", "sh2 stage2")]
+CASES += [("yarn", "mp2 sequence1 sh2 stage3 recompute1"), ("qwen3", "mp2 micro12")]
+
+
+@pytest.fixture(scope="module")
+def peer(tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("pytorch"))
     samples = open_corpus(str(workspace.data)).split((8, 1, 1), seq_len=16, seed=1234).train
-    np.save(workspace.folder / "batches.npy", samples.windows(np.arange(120)).reshape(10, 12, 17))
-    weights = workspace.folder / "hf"
-    printed = run_peer("transformers", "train_with_torch.py", weights, workspace.folder / "batches.npy", family)
-    losses, norms = zip(*json.loads(printed), strict=True)
-    run = workspace.train(model_name_or_path=weights, max_steps=10, max_lr=3e-3, lr_decay_style="none")
-    print(f"Losses differ by {np.abs(np.subtract(run.column('loss'), losses)).max():.1e}.")
-    assert run.column("loss") == pytest.approx(losses, abs=2e-4)
-    assert run.column("grad_norm") == pytest.approx(norms, rel=2e-4)
+    batches = workspace.folder / "batches.npy"
+    np.save(batches, samples.windows(np.arange(120)).reshape(10, 12, 17))
+    printed = run_peer("transformers", "train_with_torch.py", workspace.folder / "hf", batches, json.dumps(MODELS))
+    return workspace, json.loads(printed)
+
+
+def flags_for(workspace, name):
+    return {"model_name_or_path": workspace.folder / "hf" / name, "max_steps": 10, "max_lr": 3e-3, "eval_iters": 0}
+
+
+@pytest.mark.parametrize(("name", "layout"), CASES)
+def test_ten_updates_from_hugging_face_weights(peer, name, layout):
+    workspace, curves = peer
+    flags = flags_for(workspace, name) | {"lr_decay_style": "none"}
+    run = launch(workspace, f"{name} {layout}", layout, **flags) if layout else workspace.train(name, **flags)
+    errors = np.abs(np.transpose([run.column("loss"), run.column("grad_norm")]) - curves[name]).max(axis=0)
+    print(f"Losses differ by {errors[0]:.1e}, and gradient norms by {errors[1]:.1e}.")
+    assert errors.max() < 1e-4
+
+
+@pytest.mark.parametrize(("level", "dtype"), [("O1", "bfloat16"), ("O2", "float16")])
+def test_head_norms_and_biases_under_amp(peer, level, dtype):
+    workspace, curves = peer
+    amp = {"use_amp": True, "amp_level": level, "amp_dtype": dtype, "scale_loss": 1024, "lr_decay_style": "none"}
+    run = workspace.train(f"amp {level}", **flags_for(workspace, "yarn"), **amp)
+    assert run.column("loss") == pytest.approx([loss for loss, _ in curves["yarn"]], rel=5e-3)
+
+
+def test_every_model_goes_back_to_transformers_with_no_key_unknown(peer):
+    workspace, _ = peer
+    ids, exports = np.random.default_rng(0).integers(0, 61, (2, 16)), workspace.folder / "exports"
+    np.save(workspace.folder / "ids.npy", ids)
+    for name in MODELS:
+        gpt_static.convert_checkpoint(workspace.folder / "hf" / name, workspace.folder / "native" / name)
+        gpt_static.convert_checkpoint(workspace.folder / "native" / name, exports / name, to="hf")
+        theirs, ours = open_model(str(workspace.folder / "hf" / name)), open_model(str(exports / name))
+        assert (ours.config, ours.warnings, theirs.warnings) == (theirs.config, (), ())
+    run_peer("transformers", "logits_of.py", workspace.folder / "ids.npy", *exports.iterdir())
+    for name in MODELS:
+        model, expected = gpt_static.load(workspace.folder / "hf" / name), np.load(exports / name / "logits.npy")
+        np.testing.assert_allclose(model.logits(ids), expected, atol=2e-5, err_msg=name)
+        stepwise = [model._decoder.logits(ids[0, :length], 1)[0] for length in range(1, 17)]
+        np.testing.assert_allclose(stepwise, expected[0], atol=2e-5, err_msg=name)
+
+
+def test_qwen3_from_text_on_two_workers_to_transformers(workspace):
+    folder = workspace.folder
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in topics.values()))
+    flags = ["--input_path", folder / "text.jsonl", "--output_prefix", folder / "text", "--train_tokenizer", 400]
+    assert run_command("prepare", *flags, "--append_eos").returncode == 0
+    sizes = rotary("qwen3", vocab_size=400, head_dim=16, max_position_embeddings=64, initializer_range=0.02)
+    inputs = {"model_name_or_path": write_model(folder / "qwen3", **sizes), "input_dir": folder / "text"}
+    run = workspace.fleetrun("run", 2, mp_degree=2, max_steps=60, decay_steps=60, micro_batch_size=12, **inputs)
+    assert run.column("loss")[-1] < 0.8 * run.column("loss")[0]
+    assert run_command("convert", run.folder, folder / "hf", "--to", "hf").returncode == 0
+    (folder / "sample").write_text(topics["exceptions"][:600])
+    run_peer("transformers", "run_transformers.py", folder / "hf", folder / "sample", folder / "peer", "The", 64, 64)
+    theirs, model = np.load(folder / "peer.npz"), gpt_static.load(run.folder)
+    print(f"Logits differ by {np.abs(model.logits(theirs['input_ids']) - theirs['logits']).max():.1e}.")
+    np.testing.assert_allclose(model.logits(theirs["input_ids"]), theirs["logits"], atol=2e-5)
+    assert model.generate("The", max_new_tokens=40) == theirs["greedy"].item()

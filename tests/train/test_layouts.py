@@ -1,4 +1,4 @@
-"""Any layout gives the loss curve of one process. Each runs as real processes under fleetrun."""
+"""Without dropout, any layout gives the loss curve of one process. Each runs as real processes under fleetrun."""
 
 import re
 
@@ -53,9 +53,19 @@ def test_the_micro_batch_size_changes_nothing(shared, single, size):
     assert_same_run(shared.train(f"micro{size}", micro_batch_size=size, **NO_DROPOUT), single)
 
 
-def test_gloo_gives_the_same_answer_as_shared_memory(shared, single):
-    environment = {"GPT_STATIC_SHARED_MEMORY": "0"}
-    assert_same_run(launch(shared, "gloo", "sh2 mp2 stage3", environment=environment, **NO_DROPOUT), single)
+def watch(shared, name, layout, folder, environment=None, **changes):
+    """A run, and the files that its workers had mapped."""
+    environment = {"COPIES": str(folder), **(environment or {})}
+    run = launch(shared, name, layout, script=WATCHED, environment=environment, **NO_DROPOUT, **changes)
+    return run, "".join(path.read_text() for path in folder.glob("*.maps"))
+
+
+@pytest.mark.parametrize("sharing", ["0", "1"])
+def test_gloo_and_shared_memory_give_the_same_answer(shared, single, tmp_path, sharing):
+    run, mapped = watch(shared, f"sharing {sharing}", "sh2 mp2 stage3", tmp_path, {"GPT_STATIC_SHARED_MEMORY": sharing})
+    assert_same_run(run, single)
+    assert "/_kernels." in mapped
+    assert bool(re.search(r"rw-s .*gpt.static", mapped)) == (sharing == "1")
 
 
 def test_a_pipeline_of_one_micro_batch(shared, single):
@@ -68,10 +78,15 @@ def test_a_run_changes_layout_at_each_checkpoint(shared, single):
     assert_same_run(shared.train("moving", **NO_DROPOUT), single)
 
 
-def test_paddles_own_kernels_give_the_same_answer(shared, single):
-    assert_same_run(launch(shared, "stock", "mp2", cpu_kernels=False, **NO_DROPOUT), single)
-    program = (shared.folder / "stock" / "program_desc" / "main_program.txt.0").read_text()
-    assert all(name.startswith("gloo_") for name in re.findall(r'"custom_op\.(\w+)"', program))
+def test_paddles_own_kernels_give_the_same_answer(shared, single, tmp_path):
+    def custom_ops(run):
+        return set(re.findall(r"custom_op\.(\w+)", (run.folder / "program_desc" / "main_program.txt.0").read_text()))
+
+    run, mapped = watch(shared, "stock", "mp2", tmp_path, cpu_kernels=False)
+    assert_same_run(run, single)
+    assert "/_gloo." in mapped and "/_kernels." not in mapped
+    assert {name.split("_")[0] for name in custom_ops(run)} == {"gloo"}
+    assert "matmul_bias" in custom_ops(single)
 
 
 def test_one_worker_under_fleetrun_gets_all_cores(shared, single, monkeypatch):
@@ -136,4 +151,4 @@ def test_amp_composes_with_the_layouts(shared, single, layout, level, dtype):
 def test_selfcheck_passes_here():
     done = run_command("selfcheck", "--workers", 1)
     assert done.returncode == 0, done.stdout
-    assert "All 6 checks passed" in done.stdout
+    assert "All 8 checks passed" in done.stdout

@@ -1,8 +1,10 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import gpt_static
 from gpt_static import InputError
 from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.interchange.origin import open_model
@@ -104,4 +106,12 @@ def test_legacy_static_variables_bring_their_adam_state(workspace):
     before = tensors_of(legacy.weights)[name]
     assert before.any()
     np.testing.assert_allclose(run.tensors(1)[name], before, rtol=1e-5, atol=1e-12)
-    assert NativeCheckpoint(run.folder / "model_1").manifest.progress.updates == legacy.adam_updates + 1
+    assert NativeCheckpoint(run.folder / "model_1").manifest.progress.updates == legacy.updates + 1
+
+
+def test_a_stored_run_folder_goes_on_from_its_own_config(tmp_path, monkeypatch):
+    """Version 1 of every format, as prepare and two tensor-parallel workers wrote them."""
+    monkeypatch.chdir(shutil.copytree(DATA / "folder_v1", tmp_path / "copy"))
+    gpt_static.pretrain(config="run/train_config.yaml", max_steps=5, mp_degree=1)
+    assert Result(Path("run")).column("loss") == pytest.approx(Result(Path("straight")).column("loss"), rel=1e-5)
+    assert gpt_static.load("run/model_2").generate("a", max_new_tokens=8) == Path("generated.txt").read_text("utf-8")

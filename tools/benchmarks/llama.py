@@ -12,9 +12,8 @@ from pathlib import Path
 import sgemm
 from harness import Shape, our_command, speedup, started, take_turns, write_inputs
 
-from gpt_static.config.presets import PRESETS
 from gpt_static.files import write_json
-from gpt_static.model.families import build_model
+from gpt_static.interchange.origin import open_model
 
 PRESET, SEQ_LEN, BATCH = "SmolLM2-135M", 256, 2
 PEER = """
@@ -39,13 +38,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer_python", default=str(Path(__file__).parents[2] / ".venv-transformers/bin/python"))
     parser.add_argument("--rounds", type=int, default=3)
-    flags, config = parser.parse_args(), PRESETS[PRESET]
-    model = build_model(config)
+    flags, config = parser.parse_args(), open_model(PRESET).config
+    model = config.build()
     shape = Shape(config.num_hidden_layers, config.hidden_size, config.num_attention_heads, SEQ_LEN, BATCH, 49152)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_inputs(shape, folder)
-        write_json(folder / "sizes.json", config.to_json())
+        write_json(folder / "sizes.json", config.hugging_face_config())
         peer = [flags.peer_python, "-c", PEER, str(folder / "sizes.json"), str(SEQ_LEN), str(BATCH)]
         commands = {"ours": our_command(shape, folder, folder / "run", model_name_or_path=PRESET, max_seq_len=SEQ_LEN)}
         commands |= {mode: [*peer, mode, str(model.size)] for mode in ("eager", "compiled")}

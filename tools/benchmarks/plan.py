@@ -11,7 +11,7 @@ from gpt_static.config.layout import choose_layout
 from gpt_static.config.train import train_config
 from gpt_static.files import read_json_object, write_json
 from gpt_static.interchange.origin import open_model
-from gpt_static.model.families import build_model
+from gpt_static.optim.adamw import AdamW
 from gpt_static.planning.memory import MemoryEstimate, peak_memory
 from gpt_static.planning.workload import Choice, Workload
 
@@ -45,7 +45,9 @@ def compare(shape: Shape, flags: Mapping[str, object]) -> tuple[MemoryEstimate, 
         sizes, parallel = open_model(scratch).config, config.parallel
         layout = choose_layout(sizes, shape.seq_len, parallel, config.batch, None)
         choice = Choice(layout, parallel.sharding_stage * (layout.sharding > 1), parallel.use_recompute)
-        planned = peak_memory(Workload(build_model(sizes), shape.seq_len, False, config.hardware), choice)
+        planned = peak_memory(
+            Workload(sizes.build(), AdamW(config.optimizer), shape.seq_len, False, config.hardware), choice
+        )
         command = our_command(shape, folder, folder / "run", split="9,1,0", eval_freq=1, eval_iters=1, **flags)
         with closing(Trainer(command)) as trainer:
             return planned, trainer.peak_bytes()

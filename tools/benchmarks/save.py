@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 import zlib
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,18 +18,10 @@ start_paddle()
 from gpt_static.backend.device import open_device  # noqa: E402
 from gpt_static.backend.peers import Peers  # noqa: E402
 from gpt_static.checkpoint.boxes import Box  # noqa: E402
-from gpt_static.checkpoint.manifest import Progress  # noqa: E402
 from gpt_static.checkpoint.native import NativeCheckpoint  # noqa: E402
 from gpt_static.checkpoint.run_folder import checkpoint_folder  # noqa: E402
 from gpt_static.config.train import train_config  # noqa: E402
-from gpt_static.model.table import RandomWeights  # noqa: E402
-from gpt_static.parallel.strategy import make_strategy  # noqa: E402
-from gpt_static.parallel.topology import Topology  # noqa: E402
-from gpt_static.program.engine import Engine  # noqa: E402
-from gpt_static.program.placement import Placement  # noqa: E402
 from gpt_static.train.inputs import open_inputs  # noqa: E402
-from gpt_static.train.report.console import Console  # noqa: E402
-from gpt_static.train.saver import Saver  # noqa: E402
 from gpt_static.train.trainer import Trainer  # noqa: E402
 
 
@@ -39,31 +31,26 @@ def measure(folder: Path, rounds: int) -> list[tuple[float, float, float]]:
     write_inputs(shape, folder)
     flags = {"model_name_or_path": folder, "input_dir": folder / "random", "output_dir": folder, "device": "cpu"}
     config = train_config(flags | {"micro_batch_size": shape.batch, "save_total_limit": 2})
-    job, device = open_inputs(config, None), open_device("cpu")
-    strategy, peers = make_strategy(job.layout, config.parallel, config.hardware, device), Peers(device, 60)
-    worker = Placement(job.model, job.seq_len, strategy, Topology(job.layout).rings(0), device)
-    engine = Engine(worker, config.optimizer, seed=0)
-    engine.load(RandomWeights(job.model, 0))
-    trainer = Trainer(job, engine, peers, Progress())
-    trainer.advance()
-
     results = []
-    with closing(Saver(job, engine.state, peers, Console(silent=True, logging_freq=1, workers=1), ())) as saver:
+    with ExitStack() as resources:
+        trainer = Trainer(open_inputs(config, None), Peers(open_device("cpu"), 60), resources)
+        saver = trainer.saver
+        trainer.advance()
 
         def save(number: int) -> float:
             started = time.perf_counter()
-            saver.begin(replace(trainer.progress, step=number))
+            saver.begin(replace(trainer.progress, step=number), {})
             return time.perf_counter() - started
 
         for number in range(0, 2 * rounds, 2):
-            plain = trainer.advance()[1].total
+            plain = trainer.advance().pace.total
             blocking = save(number)
             saver.make_room()
-            extra = trainer.advance()[1].total - plain
-            expected = {piece.name: zlib.crc32(piece.values.data) for piece in engine.state.pieces()}
+            extra = trainer.advance().pace.total - plain
+            expected = {piece.name: zlib.crc32(piece.values.data) for piece in trainer.engine.state.pieces()}
             pause = save(number + 1)
             while not checkpoint_folder(folder, number + 1).exists():
-                extra += trainer.advance()[1].total - plain
+                extra += trainer.advance().pace.total - plain
                 saver.poll()
             results.append((blocking, pause, extra))
             saved = NativeCheckpoint(checkpoint_folder(folder, number + 1))

@@ -1,12 +1,7 @@
-"""From a config to its family's model."""
+"""The built-in families. Each file here registers itself, as a plugin does."""
 
-from gpt_static.config.model import ModelConfig
-from gpt_static.model.families.gpt import gpt
-from gpt_static.model.families.llama import llama
-from gpt_static.model.table import Model
+import importlib
+import pkgutil
 
-_FAMILIES = {"gpt": gpt, "gpt-cn": gpt, "llama": llama}
-
-
-def build_model(config: ModelConfig) -> Model:
-    return _FAMILIES[config.model_type](config)
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,86 +1,114 @@
-"""Llama: RMS norms, rotary positions, grouped-query attention and SwiGLU, with no biases."""
+"""Llama 2 and 3, and the models that borrow their form: SmolLM2, and MobileLLM with its shared layers."""
 
-import math
-from functools import partial
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
-from gpt_static.config.model import ModelConfig
-from gpt_static.model.table import Footprint, Model, Parameter, Segment
+import numpy as np
+from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from gpt_static.backend.graph import Value
-    from gpt_static.parallel.layers import Layers
-
-WORDS = "llama.embed_tokens"
-FINAL_NORM = "llama.norm"
-OWN_HEAD = "lm_head"
-
-
-def _embed(config: ModelConfig, net: "Layers", _: "Value") -> "Value":
-    return net.dropout(net.words(WORDS), WORDS, config.hidden_dropout_prob)
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.tensors import TensorSource
+from gpt_static.config.model import Preset, Size
+from gpt_static.model.rotary_decoder import RotaryDecoder, shape
+from gpt_static.registry import register
 
 
-def _block(config: ModelConfig, name: str, site: str, net: "Layers", x: "Value") -> "Value":
-    assert config.rope_theta
-    h = net.rms_norm(x, f"{name}.input_layernorm", config.layer_norm_eps)
-    q, k, v = net.columns(h, *(f"{name}.self_attn.{part}_proj" for part in "qkv"))
-    h = net.rotary_attention(q, k, v, site, config.head_size, config.attention_probs_dropout_prob, config.rope_theta)
-    h = net.row(h, f"{name}.self_attn.o_proj")
-    x = net.add(x, net.dropout(h, f"{site}.dropout1", config.hidden_dropout_prob))
-
-    h = net.rms_norm(x, f"{name}.post_attention_layernorm", config.layer_norm_eps)
-    h = net.swiglu(*net.columns(h, f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"))
-    h = net.row(h, f"{name}.mlp.down_proj")
-    return net.add(x, net.dropout(h, f"{site}.dropout2", config.hidden_dropout_prob))
+def _published(repository: str, sizes: Mapping[str, Any], **others: Any) -> Preset:
+    common = {"rms_norm_eps": 1e-5, "bos_token_id": 1, "eos_token_id": 2}
+    return Preset({**common, **sizes, **others}, repository, repository)
 
 
-def _layer(config: ModelConfig, name: str, net: "Layers", x: "Value") -> "Value":
-    for turn in range(config.block_passes):
-        x = _block(config, name, f"{name}.pass{turn}", net, x)
-    return x
-
-
-def _head(config: ModelConfig, table: str, net: "Layers", x: "Value") -> "Value":
-    return net.logits(net.rms_norm(x, FINAL_NORM, config.layer_norm_eps), table)
-
-
-def llama(config: ModelConfig) -> Model:
-    hidden, inner, std = config.hidden_size, config.intermediate_size, config.initializer_range
-    shared = config.kv_heads * config.head_size
-    residual_std = std / math.sqrt(2 * config.num_hidden_layers * config.block_passes)
-
-    def norm(name: str) -> Parameter:
-        return Parameter(f"{name}.weight", (hidden,), "norm", mean=1.0)
-
-    def table(name: str) -> Parameter:
-        return Parameter(f"{name}.weight", (config.vocab_size, hidden), "embedding", std=std, split_axis=0)
-
-    def column(name: str, width: int) -> Parameter:
-        return Parameter(f"{name}.weight", (hidden, width), "linear", std=std, split_axis=1)
-
-    def row(name: str, width: int) -> Parameter:
-        return Parameter(f"{name}.weight", (width, hidden), "linear", std=residual_std, split_axis=0)
-
-    def layer(name: str) -> Segment:
-        parameters = (
-            norm(f"{name}.input_layernorm"),
-            column(f"{name}.self_attn.q_proj", hidden),
-            column(f"{name}.self_attn.k_proj", shared),
-            column(f"{name}.self_attn.v_proj", shared),
-            row(f"{name}.self_attn.o_proj", hidden),
-            norm(f"{name}.post_attention_layernorm"),
-            column(f"{name}.mlp.gate_proj", inner),
-            column(f"{name}.mlp.up_proj", inner),
-            row(f"{name}.mlp.down_proj", inner),
-        )
-        return Segment(name, parameters, partial(_layer, config, name))
-
-    output = WORDS if config.tie_word_embeddings else OWN_HEAD
-    return Model(
-        config,
-        embedding=Segment("embedding", (table(WORDS),), partial(_embed, config)),
-        blocks=tuple(layer(f"llama.layers.{index}") for index in range(config.num_hidden_layers)),
-        head=Segment("head", (norm(FINAL_NORM), table(output)), partial(_head, config, output)),
-        # q, k and v; the attention's output, by heads and flat; the inputs and output of SwiGLU.
-        footprint=Footprint(kept=3 * hidden + 2 * shared + 3 * inner, passing=3 * inner),
+def _third(name: str, sizes: Mapping[str, Any], stretch: float | None, *, tied: bool = False) -> Preset:
+    bands = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+    return _published(
+        f"meta-llama/{name}",
+        sizes,
+        vocab_size=128256,
+        max_position_embeddings=131072 if stretch else 8192,
+        rope_theta=500000,
+        rope_scaling={"rope_type": "llama3", "factor": stretch, **bands} if stretch else None,
+        tie_word_embeddings=tied,
+        bos_token_id=128000,
+        eos_token_id=128001,
     )
+
+
+_SMALL = shape(30, 576, 9, 3, 1536) | {"tie_word_embeddings": True}
+_8B, _70B = shape(32, 4096, 32, 8, 14336), shape(80, 8192, 64, 8, 28672)
+
+
+@register
+class Llama(RotaryDecoder):
+    model_type = "llama"
+    other_types = ("mobilellm",)
+    hugging_face_class = "LlamaForCausalLM"
+    presets = {
+        "MobileLLM-125M": _published("facebook/MobileLLM-125M", _SMALL),
+        "MobileLLM-125M-layer-share": _published("facebook/MobileLLM-125M-layer-share", _SMALL, layer_sharing=True),
+        "SmolLM2-135M": _published(
+            "HuggingFaceTB/SmolLM2-135M",
+            _SMALL,
+            vocab_size=49152,
+            max_position_embeddings=8192,
+            initializer_range=1 / 24,
+            rope_theta=100000,
+            bos_token_id=0,
+            eos_token_id=0,
+        ),
+        "Llama-2-7B": _published(
+            "meta-llama/Llama-2-7b-hf", shape(32, 4096, 32, 32, 11008), max_position_embeddings=4096
+        ),
+        "Llama-3-8B": _third("Meta-Llama-3-8B", _8B, None),
+        "Llama-3-70B": _third("Meta-Llama-3-70B", _70B, None),
+        "Llama-3.1-8B": _third("Llama-3.1-8B", _8B, 8),
+        "Llama-3.1-70B": _third("Llama-3.1-70B", _70B, 8),
+        "Llama-3.1-405B": _third("Llama-3.1-405B", shape(126, 16384, 128, 8, 53248), 8),
+        "Llama-3.2-1B": _third("Llama-3.2-1B", shape(16, 2048, 32, 8, 8192), 32, tied=True),
+        "Llama-3.2-3B": _third("Llama-3.2-3B", shape(28, 3072, 24, 8, 8192), 32, tied=True),
+    }
+
+    vocab_size: Size = 32000
+    intermediate_size: Size = 11008
+    max_position_embeddings: Size = 2048
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    layer_sharing: bool = False
+    """Each block runs twice in a row, with one set of weights."""
+
+    @property
+    def biased(self) -> tuple[str, ...]:
+        return ("q", "k", "v", "o") * self.attention_bias + ("gate", "up", "down") * self.mlp_bias
+
+    @property
+    def block_passes(self) -> int:
+        return 2 if self.layer_sharing else 1
+
+    @classmethod
+    def normalize(cls, content: Mapping[str, Any], has_weights: bool) -> Mapping[str, Any]:
+        content = dict(super().normalize(content, has_weights))
+        # MobileLLM's own switch, which its configs set beside a false tie_word_embeddings.
+        if shared := content.pop("share_embedding", False):
+            content["tie_word_embeddings"] = shared
+        return content
+
+    def as_hugging_face_has_it(self, weights: TensorSource) -> tuple[Self, TensorSource, Sequence[str]]:
+        if not self.layer_sharing:
+            return self, weights, ()
+        unshared = replace(self, layer_sharing=False, num_hidden_layers=2 * self.num_hidden_layers)
+        return unshared, _Unshared(weights), ["transformers has no layer sharing, so each block was written twice."]
+
+
+class _Unshared:
+    def __init__(self, source: TensorSource) -> None:
+        self._source = source
+        self._originals = {_renumbered(name, turn): name for name in source.shapes for turn in (0, 1)}
+        self.shapes = {name: source.shapes[original] for name, original in self._originals.items()}
+
+    def read(self, name: str, box: Box) -> NDArray[np.float32]:
+        return self._source.read(self._originals[name], box)
+
+
+def _renumbered(name: str, turn: int) -> str:
+    return re.sub(r"(?<=layers\.)\d+", lambda layer: str(2 * int(layer[0]) + turn), name)

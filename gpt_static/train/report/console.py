@@ -4,14 +4,17 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from gpt_static.errors import warn
+from gpt_static.train.callback import Callback, Run
 from gpt_static.train.records import EvaluationRecord, Pace, TrainRecord
 
 
-class Console:
+class Console(Callback):
     def __init__(self, *, silent: bool, logging_freq: int, workers: int) -> None:
         self._output = rich.console.Console(quiet=silent, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._logging_freq = logging_freq
@@ -24,7 +27,7 @@ class Console:
 
     def warn(self, text: str) -> None:
         if not self._output.quiet:
-            print(f"gpt-static: warning: {text}", file=sys.stderr)
+            warn(text)
 
     @contextmanager
     def progress(self, step: int, max_steps: int) -> Iterator[None]:
@@ -43,7 +46,8 @@ class Console:
             yield
         self._bar = None
 
-    def trained(self, record: TrainRecord, pace: Pace) -> None:
+    def on_step(self, run: Run, record: TrainRecord) -> None:
+        pace = record.pace
         if record.skipped:
             scale = f" at loss scale {record.loss_scale:g}" if record.loss_scale else ""
             self.say(f"Step {record.step}: the loss or a gradient was not finite{scale}, so the update was skipped.")
@@ -67,7 +71,10 @@ class Console:
                 f"learning rate: {record.learning_rate:.5e}"
             )
 
-    def evaluated(self, record: EvaluationRecord) -> None:
+    def on_save(self, run: Run, folder: Path) -> None:
+        self.say(f"Saved {folder}")
+
+    def on_evaluation(self, run: Run, record: EvaluationRecord) -> None:
         perplexity = math.exp(min(record.loss, 700))
         self.say(
             f"{record.split} at step {record.step}: loss {record.loss:.4f}, perplexity {perplexity:.6g}, "

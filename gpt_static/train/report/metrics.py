@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt_static.files import atomic_file
+from gpt_static.train.callback import Callback, Run
 from gpt_static.train.records import EvaluationRecord, TrainRecord
 from gpt_static.train.report.dashboards import DASHBOARDS, Dashboard, Start
 
@@ -15,7 +16,7 @@ METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
 
 
-class Metrics:
+class Metrics(Callback):
     def __init__(self, output_dir: Path, step: int, report_to: Sequence[str], flags: Mapping[str, object]) -> None:
         """Go on after `step`."""
         path = output_dir / METRICS
@@ -29,11 +30,19 @@ class Metrics:
             if record:
                 self._mirror(record, empty)
 
-    def add(self, entry: TrainRecord | EvaluationRecord) -> None:
+    def on_step(self, run: Run, record: TrainRecord) -> None:
+        self._add(record)
+
+    def on_evaluation(self, run: Run, record: EvaluationRecord) -> None:
+        self._add(record)
+
+    def _add(self, entry: TrainRecord | EvaluationRecord) -> None:
         if (entry.split, entry.step) in self._evaluated:
             return
-        fields = {"split": entry.split} | {key: value for key, value in vars(entry).items() if value is not None}
-        record = _finite(fields)
+        fields = {
+            key: value for key, value in vars(entry).items() if key not in ("pace", "extras") and value is not None
+        }
+        record = _finite({"split": entry.split} | fields | entry.extras)
         self._file.write(json.dumps(record) + "\n")
         self._file.flush()
         self._mirror(record, self._dashboards)
@@ -54,7 +63,9 @@ class Metrics:
             values = {key: value for key, value in record.items() if key not in ("split", "step")}
         else:
             self._evaluated.add((record["split"], record["step"]))
-            values = {f"{record['split']}_loss": record.get("loss")}
+            values = {
+                f"{record['split']}_{key}": value for key, value in record.items() if key not in ("step", "tokens")
+            }
             values |= {f"{record['split']}_loss/{name}": loss for name, loss in record.get("datasets", {}).items()}
         numbers = {tag: float(value) for tag, value in values.items() if isinstance(value, int | float)}
         for dashboard in dashboards:

@@ -6,10 +6,12 @@ from gpt_static.backend.device import Device
 from gpt_static.backend.tracing import Trace
 from gpt_static.config.profiler import ProfilerOptions
 from gpt_static.files import unused_name
+from gpt_static.train.callback import Callback, Run
+from gpt_static.train.records import TrainRecord
 from gpt_static.train.report.console import Console
 
 
-class Profiler:
+class Profiler(Callback):
     def __init__(
         self, options: ProfilerOptions | None, output_dir: Path, rank: int, device: Device, console: Console
     ) -> None:
@@ -27,16 +29,16 @@ class Profiler:
         if step in self._steps and self._trace is None:
             self._trace = Trace(gpu=self._gpu)
 
-    def after(self, step: int) -> bool:
-        """Whether the run should end here."""
+    def on_step(self, run: Run, record: TrainRecord) -> None:
         if self._trace is None:
-            return False
-        if step + 1 in self._steps:
+            return
+        if record.step + 1 in self._steps:
             self._trace.step()
-            return False
+            return
         path = unused_name(self._path)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._trace.finish(path)
         self._trace = None
         self._console.say(f"Wrote the trace {path}. Open it in chrome://tracing or Perfetto.")
-        return self._options.exit_on_finished
+        if self._options.exit_on_finished:
+            run.stop()

@@ -7,6 +7,7 @@ from gpt_static.backend.device import Device
 from gpt_static.backend.process import thread_count
 from gpt_static.config.train import DeviceOptions, LoopOptions, OptimizerOptions, TrainConfig
 from gpt_static.model.table import Model
+from gpt_static.optim.optimizer import OWN_FLAGS
 from gpt_static.parallel.strategy import Strategy
 from gpt_static.train.inputs import RunInputs
 
@@ -29,12 +30,21 @@ def describe_run(inputs: RunInputs, strategy: Strategy, device: Device) -> Itera
     if reference := inputs.config.optimizer.lr_reference_batch_size:
         yield f"  The learning rates are scaled by {batch} / {reference}"
     yield f"Strategy: {strategy}"
+    if inputs.callbacks:
+        yield f"Callbacks: {', '.join(inputs.callbacks)}"
     if device.kind == "cpu":
         code = kernels.instruction_set() if device.our_kernels else "Paddle's own"
         yield f"Device: cpu, {thread_count()} thread(s) a worker, {code} kernels"
     else:
         yield f"Device: gpu, compute capability {device.capability}"
     idle = list(idle_flags(inputs.config, strategy))
+    options = inputs.config.optimizer
+    unread = (name for name in OWN_FLAGS if name not in inputs.optimizer.flags)
+    idle += [
+        f"--{name} (with {options.optimizer})"
+        for name in unread
+        if vars(options)[name] != vars(OptimizerOptions())[name]
+    ]
     if inputs.config.files.blend == "equal" and len(train.parts) == 1:
         idle.append("--blend (with one dataset)")
     if device.kind == "gpu" and not inputs.config.hardware.cpu_kernels:

@@ -1,6 +1,7 @@
 """Start the workers of a one-machine run, end them together, and start them again after a failure."""
 
 import ctypes
+import os
 import signal
 import subprocess
 import sys
@@ -57,6 +58,8 @@ def _run_workers(config: TrainConfig, workers: int, signals: StopSignals) -> tup
     processes: list[subprocess.Popen[bytes]] = []
     try:
         for each in worker_environments(workers):
+            if config.plugins:  # A module must be found where this process found it.
+                each["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
             processes.append(subprocess.Popen(command, env=each, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent))
         return _watch(processes, signals)
     finally:

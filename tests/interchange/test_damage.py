@@ -9,10 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt_static.checkpoint.tensors import check_shapes
 from gpt_static.errors import InputError
 from gpt_static.interchange.origin import open_model
-from gpt_static.model.families import build_model
 from tests.support.runs import DATA, tensors_of
 
 FILES = [
@@ -49,7 +47,7 @@ def is_accepted(samples, file, change):
     tracemalloc.start()
     try:
         origin = open_model(str(samples / file.split("/")[0]))
-        check_shapes(origin.weights.shapes, build_model(origin.config).shapes, file)
+        origin.check(origin.config.build(), file)
         assert {name: x.shape for name, x in tensors_of(origin.weights).items()} == origin.weights.shapes
         return True
     except InputError as error:

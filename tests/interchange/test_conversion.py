@@ -54,13 +54,13 @@ def test_paddlenlp_gets_its_own_tensors_back(tmp_path):
 
 
 def test_training_state_is_kept_unless_dropped(tmp_path):
-    assert open_model(str(converted(SAMPLES / "static_save", tmp_path / "legacy"))).adam_updates == 1
+    assert open_model(str(converted(SAMPLES / "static_save", tmp_path / "legacy"))).updates == 1
     run = DATA / "run_v1" / "run" / "model_2"
     before, after = NativeCheckpoint(run).manifest, NativeCheckpoint(converted(run, tmp_path / "run")).manifest
     assert (after.progress, after.stream, bits(tmp_path / "run")) == (before.progress, before.stream, bits(run))
-    assert open_model(str(run)).adam_updates is None
+    assert open_model(str(run)).updates is None
     bare = open_model(str(converted(SAMPLES / "static_save", tmp_path / "bare", weights_only=True)))
-    assert bare.adam_updates is None
+    assert bare.updates is None
     assert not any("moment" in name for name in bare.weights.shapes)
 
 

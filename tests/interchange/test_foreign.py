@@ -43,7 +43,7 @@ def test_each_sample_gives_its_logits(sample):
     origin, expected = open_model(str(SAMPLES / sample)), np.load(SAMPLES / sample / "expected.npz")
     logits = ReferenceGPT(origin.config, tensors_of(origin.weights)).logits(expected["input_ids"])
     np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-4)
-    assert (origin.format, origin.adam_updates) == (("static_vars", 1) if "static" in sample else ("paddlenlp", None))
+    assert (origin.format, origin.updates) == (("static_vars", 1) if "static" in sample else ("paddlenlp", None))
 
 
 def test_legacy_moments_follow_their_weights():

@@ -1,0 +1,103 @@
+"""The one record that says everything about a family of models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self, dataclass_transform, get_type_hints
+
+from gpt_static.checkpoint.tensors import TensorSource
+from gpt_static.config.model import ModelConfig
+from gpt_static.errors import InputError
+from gpt_static.model.names import Names
+from gpt_static.model.table import Footprint, Model, Segment
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Family(ModelConfig, ABC):
+    """A subclass is a family, chosen by `model_type` in config.json, and an instance is one model's config.
+
+    Each subclass is made a frozen dataclass: its annotated attributes are config keys, beside those of `ModelConfig`.
+    Its segments reach Paddle only through the layers that they are handed, so that `convert` needs no Paddle.
+    """
+
+    other_types: ClassVar[tuple[str | None, ...]] = ()
+    """Further values of model_type that stand for this family. None is a config that names no type."""
+    spellings: ClassVar[Mapping[str, str]] = {}
+    """From another name of a key to ours."""
+    fixed: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Keys that would change the model, with the values that are implemented."""
+    inert: ClassVar[tuple[str, ...]] = ()
+    """Keys that change nothing."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A dataclass would pass over a new default that has no annotation.
+        inherited = get_type_hints(cls, include_extras=True)
+        renewed = {name: inherited[name] for name in vars(cls) if name in cls.__dataclass_fields__}
+        cls.__annotations__ = renewed | vars(cls).get("__annotations__", {})
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    @abstractmethod
+    def embedding(self) -> Segment:
+        """From the tokens to the residual stream."""
+
+    @abstractmethod
+    def block(self, index: int) -> Segment:
+        """From the residual stream to the residual stream."""
+
+    @abstractmethod
+    def head(self) -> Segment:
+        """From the residual stream to the logits."""
+
+    def footprint(self) -> Footprint:
+        """For `plan`. By default, a block keeps what its column layers give and what its row layers take."""
+        matrices = [each for each in self.block(0).parameters if each.hidden_matrix]
+        widths = [each.shape[each.split_axis] for each in matrices if each.split_axis is not None]
+        return Footprint(kept=sum(widths), passing=2 * max(widths, default=0))
+
+    def build(self) -> Model:
+        blocks = tuple(self.block(index) for index in range(self.num_hidden_layers))
+        return Model(self, self.embedding(), blocks, self.head(), self.footprint())
+
+    @classmethod
+    def normalize(cls, content: Mapping[str, Any], has_weights: bool) -> Mapping[str, Any]:
+        """Bring a config.json to keys that the fields and the three tables above describe.
+
+        `has_weights`: another toolkit saved it, beside weights.
+        """
+        return content
+
+    @classmethod
+    def defaults(cls, content: Mapping[str, Any], has_weights: bool) -> Mapping[str, Any]:
+        """What the toolkit that wrote `content` means by leaving a key out, where the field says otherwise."""
+        return {}
+
+    @classmethod
+    def toolkit_of(cls, content: Mapping[str, Any]) -> Literal["hf", "paddlenlp"]:
+        """Whose names the weights beside this config.json have."""
+        return "hf"
+
+    def hugging_face_names(self) -> Names:
+        raise self._no_form("Hugging Face")
+
+    def hugging_face_config(self) -> dict[str, Any]:
+        return self.to_json()
+
+    def as_hugging_face_has_it(self, weights: TensorSource) -> tuple[Self, TensorSource, Sequence[str]]:
+        """A model that computes the same without the options that transformers lacks, and a note on each change."""
+        return self, weights, ()
+
+    def paddlenlp_names(self) -> Sequence[Names]:
+        """The ways in which the tensors may be stored. The first is written."""
+        raise self._no_form("PaddleNLP")
+
+    def paddlenlp_config(self) -> dict[str, Any]:
+        return self.to_json()
+
+    def static_names(self) -> Names:
+        """Of the variables that Paddle 2's static graphs saved."""
+        raise self._no_form("static-variable")
+
+    def _no_form(self, toolkit: str) -> InputError:
+        other = "" if type(self).hugging_face_names is Family.hugging_face_names else " Use --to hf."
+        return InputError(f"A {self.model_type} model has no {toolkit} form here.{other}")

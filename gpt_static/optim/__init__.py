@@ -1,0 +1,1 @@
+"""The optimizer interface, and the built-in optimizers."""

@@ -1,0 +1,35 @@
+"""What an optimizer is handed to build its update from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpt_static.backend import ops
+from gpt_static.backend.graph import Value
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A worker's stretch of some parameters that are treated alike. Its tensors are fp32 and of one shape.
+
+    Which elements it holds depends on the layout, so an update must treat each element by itself. Some are padding,
+    whose weight and gradient are zero, and whose weight must stay so.
+    """
+
+    weights: Value
+    gradient: Value
+    """Of the global batch's mean loss, after clipping."""
+    state: Mapping[str, Value]
+    weight_decay: float
+    """--weight_decay, or 0 for parameters that do not decay."""
+    hidden_matrix: bool
+    learning_rate: Value
+    scalars: Mapping[str, Value]
+    """What `Optimizer.scalars` gives for this update. These and the rate have one element."""
+    skip: Value
+    """True where the step was not finite, and nothing may change."""
+
+    def assign(self, *changes: tuple[Value, Value]) -> None:
+        """Give `weights` or tensors of `state` their new values, unless the step is skipped."""
+        # All are chosen before any is stored, as a new value may be another tensor's old one.
+        for target, value in [(target, ops.where(self.skip, target, value)) for target, value in changes]:
+            ops.store(target, value)

@@ -1,0 +1,62 @@
+"""Code that a run calls back: the interface, and what a hook may ask of the run."""
+
+import numbers
+from pathlib import Path
+from typing import Any
+
+from gpt_static.errors import InputError
+from gpt_static.registry import Extension
+from gpt_static.train.records import EvaluationRecord, TrainRecord
+
+
+class Run:
+    """What a hook is handed. A `stop` or `save` that is asked for on one worker holds for all."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self._record: TrainRecord | EvaluationRecord | None = None
+        self._stop = self._save = False
+
+    def log(self, **values: float | str) -> None:
+        """Add keys to the line of metrics.jsonl that this step or evaluation gets. Rank 0's values are written."""
+        if self._record is None:
+            raise InputError("run.log adds to the line of a step or an evaluation. Call it in one of those hooks.")
+        for key, value in values.items():
+            if key in vars(self._record):
+                raise InputError(f"run.log was given {key}, which the run records itself. Choose another name.")
+            if not isinstance(value, numbers.Real | str):
+                raise InputError(f"run.log takes numbers and text, but {key} is a {type(value).__name__}.")
+            plain = value if isinstance(value, str | bool) else int(value) if _is_whole(value) else float(value)
+            self._record.extras[key] = plain
+
+    def stop(self) -> None:
+        """Save, and end the run after this step."""
+        self._stop = True
+
+    def save(self) -> None:
+        """Save after this step."""
+        self._save = True
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral)
+
+
+class Callback(Extension):
+    """Each run that loads its plugin makes one, without arguments, on every worker."""
+
+    def on_step(self, run: Run, record: TrainRecord) -> None:
+        """After each step, a skipped one too."""
+
+    def on_evaluation(self, run: Run, record: EvaluationRecord) -> None:
+        """After each validation, and the final test."""
+
+    def on_save(self, run: Run, folder: Path) -> None:
+        """Once a checkpoint is whole. It is written in the background, so that may be some steps later."""
+
+    def state_dict(self) -> Any:
+        """JSON values. Rank 0's go into each checkpoint, and a resumed run gives them to every worker."""
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        """Before the first step of a run that resumes."""

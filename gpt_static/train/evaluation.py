@@ -1,0 +1,41 @@
+"""Evaluations during training, on fixed samples."""
+
+import math
+from typing import Literal
+
+from gpt_static.backend.peers import Peers
+from gpt_static.data.blend import Blend
+from gpt_static.data.samples import Samples
+from gpt_static.program.engine import Engine, Report
+from gpt_static.train.feeder import Feeder
+from gpt_static.train.inputs import RunInputs
+from gpt_static.train.records import EvaluationRecord
+
+
+class Evaluator:
+    def __init__(self, inputs: RunInputs, engine: Engine, feeder: Feeder, peers: Peers) -> None:
+        self._inputs, self._engine, self._feeder, self._peers = inputs, engine, feeder, peers
+
+    def evaluate(self, split: Literal["valid", "test"], batches: int, step: int) -> EvaluationRecord | None:
+        """Each dataset gets its share of the batches, at least one. The loss is their mean, weighted as in training."""
+        blend: Blend | None = getattr(self._inputs.splits, split)
+        if blend is None or not batches:
+            return None
+        scores = {
+            name: self._score(part, math.ceil(blend.shares[name] * batches)) for name, part in blend.parts.items()
+        }
+        losses = {name: score.loss for name, score in scores.items()}
+        loss = sum(blend.shares[name] * losses[name] for name in losses)
+        tokens = round(sum(score.tokens for score in scores.values()))
+        return EvaluationRecord(split, step, loss, tokens, losses if len(losses) > 1 else None)
+
+    def _score(self, samples: Samples, batches: int) -> Report:
+        """On the first samples: the same ones each time, and none twice."""
+        size = self._inputs.layout.global_batch_size
+        count = min(batches * size, samples.samples_per_epoch)
+        reports = []
+        for first in range(0, count, size):
+            batch = self._feeder.batch(samples, first, count)
+            with self._peers.watching("an evaluation step"):
+                reports.append(self._engine.evaluate(batch))
+        return Report(sum(report.loss_sum for report in reports), sum(report.tokens for report in reports))
