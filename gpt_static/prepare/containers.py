@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-import zstandard
+from backports import zstd
 
 from gpt_static.errors import InputError
 from gpt_static.prepare.listing import is_data
 
 MAX_LAYERS = 4
 _BUFFER_BYTES = 1 << 16
-# Zstandard returns all that a piece expands to, which is up to 32,768 times its size.
-_ZSTD_PIECE_BYTES = 2048
+# The library's default refuses what `zstd --long=31` writes.
+_ZSTD_WINDOW_BITS = 31
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def files_in(member: Member) -> Iterator[Member]:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, tarfile.TarError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError) as error:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"Cannot read {name}: {error.strerror}.") from None
         raise InputError(f"{name} is damaged or cut short ({error}). Copy or download it again.") from None
@@ -86,7 +86,7 @@ def _decompressed(member: Member) -> Member:
     if head.startswith(b"\x1f\x8b"):
         plain = gzip.GzipFile(fileobj=stream, mode="rb")
     elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):  # pzstd begins with a skippable frame.
-        plain = io.BufferedReader(_Zstd(stream))
+        plain = zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_BITS})
     elif head.startswith(b"\xfd7zXZ\0"):
         plain = lzma.LZMAFile(stream)  # noqa: SIM115
     elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
@@ -116,30 +116,3 @@ class _CheckedHeader(tarfile.TarInfo):
             if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
                 raise
             raise tarfile.ReadError(str(error)) from None
-
-
-class _Zstd(io.RawIOBase):
-    """Reads frame after frame. The library's own stream would take a file that is cut short for a whole one."""
-
-    def __init__(self, source: "io.BufferedReader[Any]") -> None:
-        self._source = source
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-        self._frame = self._decompressor.decompressobj()
-        self._ready = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            piece = (self._frame.eof and self._frame.unused_data) or self._source.read(_ZSTD_PIECE_BYTES)
-            if self._frame.eof:
-                if not piece:
-                    return 0
-                self._frame = self._decompressor.decompressobj()
-            elif not piece:
-                raise EOFError("it ends inside a frame")
-            self._ready = memoryview(self._frame.decompress(piece))
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size

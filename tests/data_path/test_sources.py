@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
+from backports import zstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -43,6 +43,12 @@ def tar(files):
     return stream.getvalue()
 
 
+def zstd_long(content):
+    """As `zstd --long=31` writes from a pipe."""
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    return packer.compress(content) + packer.flush()
+
+
 FORMS = {
     "a.jsonl": LINES,
     "a.json": json.dumps(RECORDS).encode(),
@@ -54,9 +60,11 @@ PACKINGS = {
     "gzip": lambda name, content: gzip.compress(content),
     "xz": lambda name, content: lzma.compress(content),
     "bz2": lambda name, content: bz2.compress(content),
-    "zstd frames": lambda name, content: zstandard.compress(content[:3]) + zstandard.compress(content[3:]),
+    "zstd frames": lambda name, content: zstd.compress(content[:3]) + zstd.compress(content[3:]),
+    "zstd long": lambda name, content: zstd_long(content),
+    "pzstd": lambda name, content: b"\x50\x2a\x4d\x18\x04\0\0\0skip" + zstd.compress(content),
     "tar": lambda name, content: tar({"README.md": b"no", f"./d/{name}": content, "d/._a": b"\0" * 99}),
-    "tar.zst of gzip": lambda name, content: zstandard.compress(tar({f"{name}.gz": gzip.compress(content)})),
+    "tar.zst of gzip": lambda name, content: zstd.compress(tar({f"{name}.gz": gzip.compress(content)})),
 }
 
 
@@ -95,6 +103,10 @@ def test_bad_lines_are_skipped_on_request_and_counted(run):
     assert "line 2" in result.first_skipped
 
 
+def test_an_array_may_hold_what_python_writes(run):
+    assert run(json.dumps([{"text": "a", "n": [float("nan"), float("-inf"), 2**64]}]).encode())[0] == [[97]]
+
+
 def nested(levels):
     return b'{"text": "a", "m": ' + b"[" * (levels - 1) + b"]" * (levels - 1) + b"}"
 
@@ -109,7 +121,10 @@ def test_nesting_is_read_up_to_the_limit(run):
         (nested(201), {}, "200 levels"),
         (gzip.compress(b"[" * 10**6), {}, "200 levels"),
         (gzip.compress(gzip.compress(gzip.compress(gzip.compress(gzip.compress(LINES))))), {}, "4 layers"),
-        (zstandard.compress(LINES)[:-3], {}, "cut short"),
+        (zstd.compress(LINES)[:-3], {}, "cut short"),
+        (zstd.compress(LINES) + zstd.compress(LINES)[:2], {}, "cut short"),
+        (zstd.compress(LINES) + b"?" + zstd.compress(LINES)[1:], {}, "damaged"),
+        (b'[{"text": "a\\ud83db"}]', {}, "line 1: .*lone surrogate"),
         (tar({"a.txt": b"a", "b.txt": b"b"})[:1100], {}, "cut short"),
         (tar({"a.jsonl": LINES})[:530], {}, "cut short"),
         (tar({"a.jsonl": b"\n{}"}), {}, "in.jsonl:a.jsonl, line 2: no key"),
