@@ -82,6 +82,8 @@ def spread_records(blocks: Iterator[str], name: str, max_characters: int) -> Ite
                 raise cursor.refusal("not valid JSON (the array needs ',' or ']' here). Fix it, or copy it again")
 
 
+# Not ijson: it refuses NaN, turns a lone surrogate into other text without a word, knows no line numbers, and takes
+# quadratic time over a long string (70 times as long as this on one of 32 MB).
 class _Cursor:
     """A place in a stream of JSON, holding little more of it than one value."""
 

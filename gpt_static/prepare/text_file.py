@@ -13,7 +13,8 @@ MAX_DOCUMENT_CHARACTERS = 1 << 30
 # A line, an item of a JSON array or a row of Parquet.
 MAX_RECORD_CHARACTERS = 1 << 28
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+# Only a mark or --encoding decides, as a library's wrong guess is silent: charset_normalizer reads cp1252's "très" as
+# "trčs". UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from gpt_static.errors import InputError
 
-# NumPy has no bfloat16, so Paddle keeps its bits as uint16.
+# NumPy has no bfloat16, so Paddle keeps its bits as uint16. ml_dtypes has one, but takes 0.7 s to import and
+# widens hardly faster than a shift.
 STORAGE: Mapping[str, str] = MappingProxyType({"float32": "<f4", "float16": "<f2", "bfloat16": "<u2"})
 _BAND_VALUES = 1 << 22
 
