@@ -3,6 +3,7 @@
 import ctypes
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 import paddle
 import pytest
@@ -68,11 +69,7 @@ def test_every_16_bit_value_is_widened_and_rounded_exactly(dtype):
         x, y = (paddle.to_tensor(each if dtype == "bfloat16" else each.view(np.float16)) for each in (bits, partner))
         with np.errstate(all="ignore"):
             exact = wide(x) + wide(y)
-            if dtype == "float16":
-                expected = exact.astype(np.float16)
-            else:
-                step = np.exp2(np.maximum(np.frexp(exact)[1] - 8, -133))
-                expected = (np.round(exact / step) * step).astype(np.float32)
+            expected = exact.astype(np.float16 if dtype == "float16" else ml_dtypes.bfloat16).astype(np.float32)
             np.testing.assert_array_equal(wide(ops.add(x, y)), expected)
 
 

@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections import OrderedDict
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -65,15 +66,13 @@ def test_half_precision_is_widened_exactly(state, file, tmp_path):
     full = read(SAMPLES / "nlp281_unfused")
     save({name: values.astype(np.float16) for name, values in state.items()}, tmp_path / file)
     np.testing.assert_equal(read(tmp_path), {name: values.astype(np.float16) for name, values in full.items()})
-    path = save({name: (x.view(np.uint32) >> 16).astype(np.uint16) for name, x in state.items()}, tmp_path / file)
-    cut = {name: (values.view(np.uint32) & 0xFFFF0000).view(np.float32) for name, values in full.items()}
-    np.testing.assert_equal(read(tmp_path), cut)
+    halves = {name: values.astype(ml_dtypes.bfloat16) for name, values in state.items()}
+    path = save({name: values.view(np.uint16) for name, values in halves.items()}, tmp_path / file)
+    rounded = {name: values.astype(ml_dtypes.bfloat16).astype(np.float32) for name, values in full.items()}
+    np.testing.assert_equal(read(tmp_path), rounded)
     if path.suffix == ".safetensors":
-        content = path.read_bytes()
-        end = 8 + int.from_bytes(content[:8], "little")
-        header = content[8:end].replace(b'"U16"', b'"BF16"')
-        path.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
-        np.testing.assert_equal(read(tmp_path), cut)
+        assert b'"BF16"' in save(halves, path).read_bytes()
+        np.testing.assert_equal(read(tmp_path), rounded)
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "model_state.pdparams"])
