@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +19,27 @@ SPEC_FILE = "gpt_static_tokenizer.json"
 JSON_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 CPM_FILE = "sentencepiece.model"
 TOKENIZER_FILES = (*JSON_FILES, CPM_FILE)
+
+
+class Versioned(msgspec.Struct):
+    """Read before the rest of a record, whose fields a newer version may have changed."""
+
+    version: int
+
+
+class TokenizerRecord(msgspec.Struct):
+    """A `TokenizerSpec` as it is stored, with only the names of its files."""
+
+    name: str
+    kind: str
+    vocab_size: int
+    eos_id: int | None
+    files: list[str]
+
+    def __post_init__(self) -> None:
+        # Datasets are passed around, and these names become paths in a checkpoint.
+        if unknown := [name for name in self.files if name not in TOKENIZER_FILES]:
+            raise ValueError(f"{unknown[0]} is not a tokenizer's file")
 
 
 @dataclass(frozen=True)
@@ -36,7 +58,7 @@ class TokenizerSpec:
         for name, content in self.files.items():
             with atomic_file(folder / name) as stream:
                 stream.write(content)
-        write_json(folder / SPEC_FILE, {"version": VERSION} | self.to_record())
+        write_json(folder / SPEC_FILE, {"version": VERSION} | msgspec.structs.asdict(self.to_record()))
 
     @classmethod
     def load(cls, folder: Path) -> "TokenizerSpec":
@@ -44,28 +66,20 @@ class TokenizerSpec:
         path = folder / SPEC_FILE
         record = read_json_object(path)
         try:
-            if record["version"] <= VERSION:
-                return cls.from_record(record, lambda name: (folder / name).read_bytes())
-        except (KeyError, TypeError, ValueError, OSError) as error:
+            version = msgspec.convert(record, Versioned, strict=False).version
+            if version <= VERSION:
+                checked = msgspec.convert(record, TokenizerRecord, strict=False)
+                return cls.from_record(checked, lambda name: (folder / name).read_bytes())
+        except (ValueError, OSError) as error:
             raise InputError(f"The tokenizer in {folder} is damaged ({error}). Copy its files again.") from None
         raise InputError(
-            f"{path} has version {record['version']}, and this gpt-static reads up to {VERSION}. Upgrade gpt-static."
+            f"{path} has version {version}, and this gpt-static reads up to {VERSION}. Upgrade gpt-static."
         )
 
-    def to_record(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "kind": self.kind,
-            "vocab_size": self.vocab_size,
-            "eos_id": self.eos_id,
-            "files": list(self.files),
-        }
+    def to_record(self) -> TokenizerRecord:
+        return TokenizerRecord(self.name, self.kind, self.vocab_size, self.eos_id, list(self.files))
 
     @classmethod
-    def from_record(cls, record: Mapping[str, Any], read: Callable[[str], bytes]) -> "TokenizerSpec":
-        # Datasets are passed around, and these names become paths in a checkpoint.
-        if unknown := [name for name in record["files"] if name not in TOKENIZER_FILES]:
-            raise ValueError(f"{unknown[0]} is not a tokenizer's file")
-        eos_id = None if record["eos_id"] is None else int(record["eos_id"])
-        files = {name: read(name) for name in record["files"]}
-        return cls(str(record["name"]), str(record["kind"]), int(record["vocab_size"]), eos_id, files)
+    def from_record(cls, record: TokenizerRecord, read: Callable[[str], bytes]) -> "TokenizerSpec":
+        files = {name: read(name) for name in record.files}
+        return cls(record.name, record.kind, record.vocab_size, record.eos_id, files)

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from gpt_static.data.corpus import open_corpus
+from gpt_static.data.formats.metadata import Metadata
 from gpt_static.data.store import TokenStore
 from gpt_static.errors import InputError
+from gpt_static.tokenizer.spec import TokenizerSpec
 
 
 @pytest.fixture
@@ -45,6 +47,9 @@ def test_metadata_version_1_still_opens(ours):
     [
         (lambda record: record.update(version=2), "version 2.*Upgrade"),
         (lambda record: record.pop("largest_id"), "damaged metadata"),
+        (lambda record: record.update(version=2, tokenizer=[]), "version 2.*Upgrade"),
+        (lambda record: record["tokenizer"].update(vocab_size="many"), r"damaged metadata.*tokenizer\.vocab_size"),
+        (lambda record: record["tokenizer"].update(files=["sentencepiece.model"]), "sentencepiece.model' is missing"),
         (lambda record: record["tokenizer"].update(files=["config.json"]), "not a tokenizer's file"),
     ],
 )
@@ -55,6 +60,13 @@ def test_newer_or_damaged_metadata_is_refused(ours, change, message):
     np.savez(ours / "corpus_idx.npz", **arrays | {"gpt_static": np.frombuffer(json.dumps(record).encode(), np.uint8)})
     with pytest.raises(InputError, match=message):
         open_corpus(str(ours))
+
+
+def test_a_tokenizers_name_need_not_be_unicode(tmp_path):
+    metadata = Metadata(TokenizerSpec("caf\udce9", "huggingface", 5, None, {"tokenizer.json": b"{}"}), 4, "f")
+    assert Metadata.from_pieces(metadata.to_pieces(), "x") == metadata
+    metadata.tokenizer.save(tmp_path)
+    assert TokenizerSpec.load(tmp_path) == metadata.tokenizer
 
 
 def test_ids_replaced_under_our_index_are_refused(ours):

@@ -4,11 +4,19 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import msgspec
+
 from gpt_static.errors import InputError
-from gpt_static.tokenizer.spec import TokenizerSpec
+from gpt_static.tokenizer.spec import TokenizerRecord, TokenizerSpec, Versioned
 
 VERSION = 1
 KEY = "gpt_static"
+
+
+class _Record(Versioned):
+    tokenizer: TokenizerRecord | None
+    largest_id: int
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -19,29 +27,27 @@ class Metadata:
 
     def to_pieces(self) -> dict[str, bytes]:
         """A JSON record under `KEY`, and each of the tokenizer's files under `KEY.NAME`."""
-        record = {
-            "version": VERSION,
-            "tokenizer": self.tokenizer.to_record() if self.tokenizer else None,
-            "largest_id": self.largest_id,
-            "fingerprint": self.fingerprint,
-        }
+        tokenizer = self.tokenizer.to_record() if self.tokenizer else None
+        record = msgspec.to_builtins(_Record(VERSION, tokenizer, self.largest_id, self.fingerprint))
         files = self.tokenizer.files if self.tokenizer else {}
         return {KEY: json.dumps(record).encode()} | {f"{KEY}.{name}": content for name, content in files.items()}
 
     @classmethod
     def from_pieces(cls, pieces: Mapping[str, bytes], source: str) -> "Metadata":
         try:
-            record = json.loads(pieces[KEY])
-            if record["version"] > VERSION:
-                raise InputError(
-                    f"{source} has metadata version {record['version']}, and this gpt-static reads up to {VERSION}. "
-                    "Upgrade gpt-static, or prepare the text again."
-                )
-            tokenizer = None
-            if record["tokenizer"] is not None:
-                tokenizer = TokenizerSpec.from_record(record["tokenizer"], lambda name: pieces[f"{KEY}.{name}"])
-            return cls(tokenizer, int(record["largest_id"]), str(record["fingerprint"]))
-        except InputError:
-            raise
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{source} has damaged metadata ({error!r}). Prepare the text again.") from None
+            # msgspec's own parser refuses a tokenizer's name that comes from a path which is not UTF-8.
+            content = json.loads(pieces[KEY])
+            version = msgspec.convert(content, Versioned, strict=False).version
+            if version <= VERSION:
+                record = msgspec.convert(content, _Record, strict=False)
+                tokenizer = None
+                if record.tokenizer is not None:
+                    tokenizer = TokenizerSpec.from_record(record.tokenizer, lambda name: pieces[f"{KEY}.{name}"])
+                return cls(tokenizer, record.largest_id, record.fingerprint)
+        except (KeyError, ValueError, RecursionError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise InputError(f"{source} has damaged metadata ({cause}). Prepare the text again.") from None
+        raise InputError(
+            f"{source} has metadata version {version}, and this gpt-static reads up to {VERSION}. "
+            "Upgrade gpt-static, or prepare the text again."
+        )
