@@ -1,20 +1,52 @@
-"""How much memory this machine has in all. What is free at the moment plays no part, so every run reads the same."""
+"""The cores, memory and limits of this process."""
 
 import os
+import re
+import resource
 import subprocess
+import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+import psutil
+
+# A control group's limit, its use, and the prefix of the counts in memory.stat that include the groups below it.
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, capped by the CPU quotas of its control groups."""
+    cores = len(psutil.Process().cpu_affinity())
+    for group in _control_groups(root, "cpu"):
+        allowance = _read(group / "cpu.max") or " ".join(_read(group / f"cpu.cfs_{x}_us") for x in ("quota", "period"))
+        quota, _, period = allowance.partition(" ")
+        if quota.isdecimal() and period.isdecimal():
+            cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
+
 
 def host_memory(root: Path = Path("/")) -> int:
-    """Physical memory, capped by the limit of this process's control group and of those above it."""
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_container_limits(root)])
+    """Physical memory, capped by the limits of the control groups. It is the same on every run."""
+    return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _memory_limits(root))])
 
 
-def swap_space(root: Path = Path("/")) -> int:
-    lines = _read(root / "proc/meminfo").splitlines()
-    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("SwapTotal:"))
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes that the machine and the control groups can still give. The page cache counts as free."""
+    available = int(psutil.virtual_memory().available)
+    return max(0, min([available, *(limit - held for limit, held in _memory_limits(root))]))
+
+
+def swap_space() -> int:
+    with warnings.catch_warnings(action="ignore"):  # Sandboxes hide the counts of swapped pages.
+        return int(psutil.swap_memory().total)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    # psutil has no peak on Linux, and getrusage would also count the process that started this one.
+    found = re.search(r"VmHWM:\s*(\d+)", _read(Path("/proc/self/status")))
+    return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 def may_use_gpu(device: str | None) -> bool:
@@ -35,21 +67,33 @@ def gpu_memories() -> list[int]:
         return []
 
 
-def _container_limits(root: Path) -> Iterator[int]:
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            limit = _read(root / "sys/fs/cgroup" / mount / folder / name).strip()
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Of each control group that has a limit: the limit, and the bytes in use that the kernel cannot drop."""
+    for group in _control_groups(root, "memory"):
+        for limit_file, use_file, prefix in _MEMORY_FILES:
+            limit = _read(group / limit_file)
             if limit.isdecimal():
-                yield int(limit)
+                counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+                # `file` and `cache` would include shared memory, which stays.
+                cache = sum(int(counts.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+                yield int(limit), max(0, int(_read(group / use_file) or 0) - cache)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's group and of those above it, in cgroup v1 or v2. psutil does not read them.
+
+    Slurm limits the job and runs the process some levels below. A container may show its own group as the top one.
+    """
+    for line in (_read(root / "proc/self/cgroup") or "0::/").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(group.lstrip("/"))
+            yield from (mount / folder for folder in (own, *own.parents))
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="surrogateescape").strip()
     except OSError:
         return ""

@@ -1,14 +1,12 @@
 """The device that programs are built for, and what its kernels can do."""
 
-import re
-import resource
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import paddle
 from paddle.base import core
 
+from gpt_static import machine
 from gpt_static.errors import InputError
 
 _AMPERE = 8
@@ -41,9 +39,7 @@ class Device:
         """Bytes so far: this process's resident memory, or what it has reserved on its GPU."""
         if self.kind == "gpu":
             return int(paddle.device.cuda.max_memory_reserved(self.index))
-        # getrusage would also count the process that started this one.
-        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        return machine.peak_memory()
 
     def native_place(self) -> Any:
         return paddle.CPUPlace() if self.kind == "cpu" else paddle.CUDAPlace(self.index)

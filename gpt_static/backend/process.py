@@ -12,7 +12,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TextIO
 
+import psutil
+
 from gpt_static.errors import InputError
+from gpt_static.machine import usable_cores
 
 PADDLE_VERSION = "3.3.1"
 
@@ -87,39 +90,17 @@ class _Muted:
         return getattr(self._stream, name)
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, capped by its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, int(quota) // int(period)))
-    except (OSError, ValueError):
-        return cores
-
-
-def free_memory() -> int:
-    """Bytes that the machine, and this process's container, can still give. 0 if the system does not say."""
-    try:
-        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-    except (OSError, IndexError):
-        return 0
-    try:
-        limit, used = (int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current"))
-        return min(free, limit - used)
-    except (OSError, ValueError):
-        return free
-
-
 def _launcher_chose_threads() -> bool:
     """Importing Paddle sets OMP_NUM_THREADS=1, so fleetrun hands it to its workers as if the user had."""
     if os.environ.get("OMP_NUM_THREADS") != "1" or "PADDLE_TRAINERS_NUM" not in os.environ:
         return False
     try:
-        command, variables = (Path(f"/proc/{os.getppid()}/{name}").read_bytes() for name in ("cmdline", "environ"))
-    except OSError:
+        parent = psutil.Process(os.getppid())
+        command, variables = " ".join(parent.cmdline()), parent.environ()
+    except (OSError, psutil.Error):
         return False
-    is_launcher = b"fleetrun" in command or b"paddle.distributed.launch" in command
-    return is_launcher and b"\0OMP_NUM_THREADS=" not in b"\0" + variables
+    is_launcher = "fleetrun" in command or "paddle.distributed.launch" in command
+    return is_launcher and "OMP_NUM_THREADS" not in variables
 
 
 def _require_paddle() -> None:

@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any]) -> None:
-    from gpt_static.backend.process import start_paddle, untuned_environment, usable_cores
+    from gpt_static.backend.process import start_paddle, untuned_environment
+    from gpt_static.machine import usable_cores
     from gpt_static.selfcheck.check import check_layouts
 
     config = from_values(SelfcheckConfig, flags)

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt_static.backend.peers import Peers
-from gpt_static.backend.process import free_memory
 from gpt_static.checkpoint import native
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.errors import RunError
 from gpt_static.files import sync, unused_name, write_json
+from gpt_static.machine import free_memory
 from gpt_static.program.state import State
 from gpt_static.train.inputs import RunInputs
 from gpt_static.train.report.console import Console

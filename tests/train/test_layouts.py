@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from gpt_static.backend.process import usable_cores
+from gpt_static.machine import usable_cores
 from tests.support.layouts import NO_DROPOUT, assert_same_run, launch
 from tests.support.runs import ROOT, Result, Workspace, run_command
 
