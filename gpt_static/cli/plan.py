@@ -92,6 +92,9 @@ def _record(estimate: "Estimate", best: "Estimate") -> dict[str, Any]:
 
 
 def _report(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate"]) -> Iterator[str]:
+    from rich.console import Console
+    from rich.table import Column, Table
+
     from gpt_static.planning.cost import GPUS_IN_A_MACHINE
     from gpt_static.planning.wording import gigabytes
 
@@ -101,7 +104,8 @@ def _report(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate
         f"{len(ranked)} layout(s) fit."
     )
     yield f"{_note(workload)} Memory and traffic are in GB a device; time is relative to the first row.\n"
-    rows = [[*_HEADINGS.split(), "bubble", "traffic", "time"]]
+    columns = (Column(heading, justify="right") for heading in (*_HEADINGS.split(), "bubble", "traffic", "time"))
+    table = Table(*columns, box=None, pad_edge=False)
     for each in ranked[: config.top]:
         choice, layout, cost = each.choice, each.choice.layout, each.cost
         degrees = layout.dp, layout.sharding, choice.sharding_level or "-", layout.pp, layout.chunks, layout.mp
@@ -109,8 +113,9 @@ def _report(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate
         cells.append(f"{layout.micro_batches} of {layout.micro_batch_size}")
         cells += map(gigabytes, (*dataclasses.astuple(each.memory), each.memory.total))
         time = cost.seconds / ranked[0].cost.seconds
-        rows.append([*cells, f"{cost.bubble:.0%}", gigabytes(cost.traffic), f"{time:.2f}"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield from ("  ".join(map(str.rjust, row, widths)) for row in rows)
+        table.add_row(*cells, f"{cost.bubble:.0%}", gigabytes(cost.traffic), f"{time:.2f}")
+    # Given the terminal's size, rich would wrap and cut the cells.
+    for line in Console(width=10_000, height=10_000).render_lines(table, pad=False):
+        yield "".join(segment.text for segment in line)
     if workload.gpu and config.devices > GPUS_IN_A_MACHINE:
         yield "\nOn several machines, give these flags to `fleetrun run_pretrain_static.py` on each."

@@ -41,6 +41,17 @@ def test_table_marks_gpu_figures_and_needs_no_paddle():
     assert all(word in out for word in ("GPU figures are estimates", "activations", "bubble", "gpt-static train"))
 
 
+@pytest.mark.parametrize("terminal", [{}, {"FORCE_COLOR": "1"}, {"FORCE_COLOR": "1", "TERM": "dumb"}])
+def test_table_is_whole_and_plain_on_a_narrow_terminal(capsys, monkeypatch, terminal):
+    for name, value in (terminal | {"COLUMNS": "20"}).items():
+        monkeypatch.setenv(name, value)
+    out = plan(capsys, f"{LARGE} --devices 8 --memory_gb 80 --top 3")[1]
+    lines = out.split("\n\n")[1].splitlines()
+    assert len(lines) == 4 and len(set(map(len, lines))) == 1
+    assert lines[0].startswith("dp  sharding  stage") and lines[0].endswith("bubble  traffic  time")
+    assert out.isascii() and "\x1b" not in out
+
+
 def test_nothing_fits_and_the_advice_holds(capsys):
     status, _, error = plan(capsys, f"{LARGE} --devices 2 --memory_gb 40")
     assert status == 2
