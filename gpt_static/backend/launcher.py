@@ -1,14 +1,24 @@
 """Ask Paddle's launcher what this machine's workers should be told: ranks, endpoints and devices."""
 
-import signal
 import socket
 import sys
 import tempfile
-from contextlib import ExitStack
-from unittest import mock
 
 from paddle.distributed.launch.context import Context
 from paddle.distributed.launch.controllers.collective import CollectiveController
+from paddle.distributed.launch.controllers.master import Master
+from paddle.distributed.launch.job.job import Job
+from paddle.distributed.launch.job.pod import Pod
+
+
+class _Planner(CollectiveController):  # type: ignore[misc]
+    """A controller that only lays out its pod. Paddle's constructor would take over this process's signals."""
+
+    def __init__(self, context: Context) -> None:
+        self.ctx, self.master, self.pod = context, Master.factory(context), Pod()
+        self.job = Job(nnodes=context.args.nnodes, mode=context.args.run_mode, jid=context.args.job_id)
+        self._tuner_run_mode = None
+        context.set_envs({"POD_NAME": self.pod.name})
 
 
 def worker_environments(workers: int) -> list[dict[str, str]]:
@@ -17,17 +27,21 @@ def worker_environments(workers: int) -> list[dict[str, str]]:
     The caller starts the processes. The launcher would write the whole environment, secrets included, to its log
     folder, print it on any failure, and keep the terminal from the first worker.
     """
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+    with tempfile.TemporaryDirectory() as folder:
         flags = ["--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1", "--nproc_per_node", str(workers)]
         flags += ["--log_dir", folder, "--log_level", "error", "--enable_gpu_log", "false"]
-        # It reads its flags from the command line alone, and takes over this process's signals.
-        stack.enter_context(mock.patch.object(sys, "argv", ["fleetrun", *flags, "worker.py"]))
-        stack.enter_context(mock.patch.object(signal, "signal"))
-        controller = CollectiveController(Context())
-        controller.build_job()
+        controller = _Planner(_context(flags))
         controller.build_pod()
     return [container.env for container in controller.pod.containers]
+
+
+def _context(flags: list[str]) -> Context:
+    """The launcher reads its flags from the command line alone."""
+    own, sys.argv = sys.argv, ["fleetrun", *flags, "worker.py"]
+    try:
+        return Context()
+    finally:
+        sys.argv = own
 
 
 def free_port() -> int:
