@@ -1,7 +1,8 @@
-"""This worker's connection to the others: its rank, its rings, and the sums through which hosts agree."""
+"""This worker's connection to the others: its rank, its rings, and the values through which hosts agree."""
 
 import functools
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -72,6 +73,7 @@ class Peers:
         """Every worker's number, which must be below 2**24. Returns once all have called."""
         if self.size == 1:
             return [number]
+        # Every step calls this, so it is a collective: the store never frees a key, and does not notice a dead worker.
         numbers = np.zeros(self.size, np.float32)
         numbers[self.rank] = number
         self._memory.write(self._message, numbers)
@@ -79,12 +81,25 @@ class Peers:
             self._sharing.run({})
             return [int(found) for found in self._memory.read(self._message)]
 
+    def exchange(self, value: Any) -> list[Any]:
+        """Every worker's small JSON value, by rank. Returns once all have called. Not for each step: see `share`."""
+        text = json.dumps(value)
+        if self.size == 1:
+            return [json.loads(text)]
+        self.share(0)  # A missing worker shows here, at once if it is dead.
+        with self._using_store(_describe("an exchange", self._world)) as store:
+            # The store outlives this object, so it does the counting.
+            key = f"exchange/{store.add(f'exchanges/{self.rank}', 1)}"
+            store.set(f"{key}/{self.rank}", text)
+            if self.is_first:  # If each read from all, the requests would grow with the square of the workers.
+                store.set(key, json.dumps([json.loads(store.get(f"{key}/{rank}")) for rank in range(self.size)]))
+            values: list[Any] = json.loads(store.get(key))
+        self.share(0)  # Rank 0 serves the store, and must not exit before all have read.
+        return values
+
     def tell(self, speaker: int, text: str) -> str:
         """The short `text` of the rank `speaker`. Returns once all have called."""
-        own = text.encode(errors="replace")
-        length = self.share(len(own))[speaker]
-        words = [self.share(int.from_bytes(own[at : at + 3], "little"))[speaker] for at in range(0, length, 3)]
-        return b"".join(word.to_bytes(3, "little") for word in words)[:length].decode()
+        return str(self.exchange(text if self.rank == speaker else None)[speaker])
 
     def watching(self, work: str) -> AbstractContextManager[None]:
         """Bound a block that uses NCCL, whose collectives never time out. A CPU's do so one by one."""
@@ -108,16 +123,20 @@ class Peers:
     def _open(self, ring: Ring) -> None:
         if _opened().setdefault(ring.id, ring) != ring:
             raise InputError("These workers have already trained on another layout. Launch new ones for each layout.")
-        work = _describe("the rendezvous", ring)
+        with self._using_store(_describe("the rendezvous", ring)) as store:
+            if self.device.kind == "cpu":
+                gloo.open_ring(ring, store, self.timeout)
+            else:
+                members = hashlib.sha256(f"{ring.id} {ring.ranks}".encode()).hexdigest()
+                core.CommContextManager.set_device_id(self.device.index)
+                core.CommContextManager.create_nccl_comm_context(store, str(ring.id), ring.rank, ring.size, members)
+
+    @contextmanager
+    def _using_store(self, work: str) -> Iterator[Any]:
+        """Paddle's TCPStore, for a block that ends in bounded time and says what failed."""
         try:
             with rendezvous.deadline(self.timeout, self._failure(work, _SILENCE)):
-                store = rendezvous.open_store(self._world, self.timeout)
-                if self.device.kind == "cpu":
-                    gloo.open_ring(ring, store, self.timeout)
-                else:
-                    members = hashlib.sha256(f"{ring.id} {ring.ranks}".encode()).hexdigest()
-                    core.CommContextManager.set_device_id(self.device.index)
-                    core.CommContextManager.create_nccl_comm_context(store, str(ring.id), ring.rank, ring.size, members)
+                yield rendezvous.open_store(self._world, self.timeout)
         except (InputError, RunError):
             raise
         except (RuntimeError, OSError, ValueError) as error:

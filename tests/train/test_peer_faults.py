@@ -1,7 +1,9 @@
 """Workers that die, hang, lag, stay away or disagree."""
 
+import json
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -69,6 +71,50 @@ def test_a_worker_does_not_wait_for_ever_for_one_that_never_starts(workspace):
         _, errors = process.communicate(timeout=60)
         assert process.returncode == 1
         assert f"Rank {rank}: the rendezvous on the world ring (ranks [0, 1]) failed: no answer within" in errors
+
+
+def exchanging(*arguments):
+    command = [sys.executable, ROOT / "tests" / "support" / "exchanging_worker.py", *map(str, arguments)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return [subprocess.Popen(command, env=each, **options) for each in worker_environments(2)]
+
+
+def test_workers_exchange_json_values():
+    values = [{"rank": rank, "large": 2**70, "text": "没有" * 1000} for rank in (0, 1)]
+    for process in exchanging():
+        output, errors = process.communicate(timeout=120)
+        assert process.returncode == 0, errors
+        assert json.loads(output.splitlines()[-1]) == [values, [None, None], "from 1", ""]
+
+
+@pytest.mark.parametrize(
+    ("rank", "name", "moment", "cause"),
+    [
+        (1, "SIGKILL", "before", "the connection was lost"),
+        (1, "SIGKILL", "inside", "no answer within --comm_timeout"),
+        (0, "SIGKILL", "inside", "the connection was lost"),
+        (0, "SIGSTOP", "inside", "no answer within --comm_timeout"),
+    ],
+)
+def test_an_exchange_does_not_wait_for_ever(rank, name, moment, cause):
+    workers = exchanging(rank, name, moment)
+    try:
+        _, errors = workers[1 - rank].communicate(timeout=50)
+    finally:
+        for process in workers:
+            process.kill()
+            process.communicate()
+    assert workers[1 - rank].returncode == 1
+    assert f" on the world ring (ranks [0, 1]) failed: {cause}" in errors
+
+
+def test_asking_the_launcher_leaves_this_process_as_it_is():
+    def state():
+        return list(sys.argv), [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGABRT)]
+
+    before = state()
+    assert [each["PADDLE_TRAINER_ID"] for each in worker_environments(2)] == ["0", "1"]
+    assert state() == before
 
 
 def test_a_slow_worker_ends_nothing(workspace):

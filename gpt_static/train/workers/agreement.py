@@ -12,7 +12,6 @@ from gpt_static.errors import InputError
 from gpt_static.train.inputs import RunInputs
 from gpt_static.train.workers.patience import patiently
 
-_LARGEST = 2**24
 # Each machine may have its own paths. What they lead to is compared instead.
 _PATHS = {"input_dir", "output_dir", "model_name_or_path", "tokenizer_name_or_path", "resume"}
 
@@ -24,9 +23,9 @@ def check_same_inputs(inputs: RunInputs, peers: Peers) -> None:
         "the model (--model_name_or_path)": inputs.model.config,
     }
     facts["the layout (--micro_batch_size)"] = inputs.layout
-    for name, value in facts.items():
-        digests = peers.share(zlib.crc32(repr(value).encode()) % _LARGEST)
-        for rank in (rank for rank, digest in enumerate(digests) if digest != digests[0]):
+    digests = peers.exchange({name: zlib.crc32(repr(value).encode()) for name, value in facts.items()})
+    for name, first in digests[0].items():
+        for rank in (rank for rank, theirs in enumerate(digests) if theirs.get(name) != first):
             raise InputError(f"Ranks 0 and {rank} differ in {name}. Give every worker the same flags and files.")
 
 
@@ -34,10 +33,10 @@ def check_shared_folder(output_dir: Path, peers: Peers) -> None:
     """All workers write each checkpoint, so they must see one folder."""
     if peers.size == 1:
         return
-    token = secrets.randbelow(_LARGEST)
+    token = secrets.token_hex(8)
     if peers.is_first:
         (output_dir / f".shared-{token}").touch()
-    marker = output_dir / f".shared-{peers.share(token)[0]}"
+    marker = output_dir / f".shared-{peers.exchange(token)[0]}"
     seen = peers.share(marker.exists())
     if peers.is_first:
         marker.unlink()
