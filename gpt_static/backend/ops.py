@@ -45,7 +45,8 @@ def multiply(x: Value, y: Value) -> Value:
 
 
 def where(condition: Value, x: Value, y: Value) -> Value:
-    return paddle.where(condition, x, y)
+    """`condition` has one element."""
+    return _C_ops.where(_C_ops.expand(condition, list(x.shape)), x, y)
 
 
 def sum_features(x: Value) -> Value:

@@ -121,9 +121,13 @@ class Manifest:
         except msgspec.ValidationError as error:
             raise InputError(f"{path} is damaged: {error}.") from None
         # The defaults serve a new run. In a file, they would hide a lost counter.
-        records = (manifest, content), *((vars(manifest)[key], content.get(key)) for key in ("progress", "extensions"))
-        for name in (name for record, given in records if given is not None for name in vars(record).keys() - given):
-            raise InputError(f"{path} is damaged: {name} is missing.")
+        for kind, given in (
+            (cls, content),
+            (Progress, content.get("progress")),
+            (Extensions, content.get("extensions")),
+        ):
+            for name in sorted(kind.__dataclass_fields__.keys() - given.keys()) if given is not None else ():
+                raise InputError(f"{path} is damaged: {name} is missing.")
         return manifest
 
 

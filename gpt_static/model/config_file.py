@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import reprlib
 import typing
 from collections.abc import Iterator, Mapping
@@ -75,7 +76,8 @@ def read_config(given: Mapping[str, Any], registry: Registry, *, has_weights: bo
     try:
         config = None if problems else family(**values)
     except InputError as error:
-        problems.append(str(error))
+        theirs = {family.spellings.get(key, key): key for key in own}
+        problems.append(re.sub(r"\w+", lambda word: theirs.get(word[0], word[0]), str(error)))
 
     unknown = []
     for key in (key for key in content if key not in own):
@@ -120,10 +122,11 @@ def _judge(family: type[Family], key: str, value: Any, sizes: Mapping[str, Any])
         return ""
     known = [*(field.name for field in dataclasses.fields(family)), *family.spellings, *family.fixed, *NEUTRAL]
     known += ["model_type", "num_key_value_heads", "head_dim", "layer_types"]
-    plain = key.strip().lower().replace("-", "_").replace(" ", "_")[:100]
-    if key not in known and (close := difflib.get_close_matches(plain, known, n=1, cutoff=_LIKENESS)):
-        return f"{reprlib.repr(key)} is not a key. Did you mean {close[0]}?"
     neutral = neutral_values(key, sizes)
+    plain = key.strip().lower().replace("-", "_").replace(" ", "_")[:100]
+    close = [] if key in known else difflib.get_close_matches(plain, known, n=1, cutoff=_LIKENESS)
+    if close and not (neutral is not None and plain.endswith(f"_{close[0]}")):  # That is another feature's key.
+        return f"{reprlib.repr(key)} is not a key. Did you mean {close[0]}?"
     if neutral is None:
         return None
     fits = value is None or value in neutral

@@ -33,7 +33,7 @@ def train(recompute):
     engine = Engine(Placement(model, AdamW(optimizer), SEQ, strategy, Topology(layout).rings(0), device), seed=1)
     engine.load(RandomWeights(model, 1))
     batch = make_batch(np.random.default_rng(0).integers(0, 67, (6, SEQ + 1)), [5], 67)
-    reports = [engine.train(batch, StepSettings(step, step, 0.01)) for step in (1, 2)]
+    reports = [engine.train(batch, StepSettings(step, step, 0.01))[:3] for step in (1, 2)]
     return engine.describe()["main_program"], reports, [piece.values for piece in engine.state.pieces()]
 
 

@@ -5,6 +5,7 @@ import paddle
 import pytest
 
 from gpt_static.backend import kernels, layer_ops
+from gpt_static.config.rope import Plain
 from tests.backend.oracles import DTYPES, assert_close, random_tensor, wide
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
@@ -41,7 +42,7 @@ def test_swiglu(spread, dtype):
 @pytest.mark.parametrize("shape", [(1, 2, 1, 2), (3, 70, 5, 42), (2, 9, 2, 64)])
 def test_rotary_positions(shape, dtype):
     x, dy, half = random_tensor(shape, dtype), random_tensor(shape, dtype, 1), shape[3] // 2
-    angles = layer_ops.angles(paddle.arange(shape[1]), shape[3], 100.0, dtype)
+    angles = layer_ops.angles(paddle.arange(shape[1]), Plain().frequencies(shape[3], 100.0), 1.0, dtype)
     turn = (wide(angles.cos) + 1j * wide(angles.sin))[..., :half]
     exact = np.exp(1j * np.outer(np.arange(shape[1]), 100.0 ** (-np.arange(half) / half)))
     np.testing.assert_allclose(turn[0, :, 0], exact, atol=1e-5 if dtype == "float32" else 2**-8)

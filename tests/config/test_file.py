@@ -50,7 +50,7 @@ def test_flags_win(tmp_path):
         ("seed: [1]", "seed must have one plain value"),
         ("input_dir:", "input_dir must have one plain value"),
         ("report_to: [[a]]", "one plain value"),
-        ("optimizer:\n  max_lr: 1", "unknown key 'optimizer'"),
+        ("loop:\n  max_steps: 1", "unknown key 'loop'"),
         ("", "must hold lines"),
         ("a: [", "not valid YAML"),
         ("a: " + "[" * 5000, "not valid YAML"),
