@@ -25,12 +25,6 @@ class Shape:
     vocabulary: int
     dropout: float = 0.0
 
-    @property
-    def flops(self) -> int:
-        """Of the matrix products in one step. Attention counts only the half that is not masked."""
-        weights = self.layers * (12 * self.hidden + self.seq_len) * self.hidden + self.vocabulary * self.hidden
-        return 6 * weights * self.seq_len * self.batch
-
     def __str__(self) -> str:
         sizes = f"{self.layers} x {self.hidden}, {self.seq_len} x {self.batch}, {self.vocabulary}"
         return sizes + (f", dropout {self.dropout}" if self.dropout else "")

@@ -5,11 +5,9 @@ transformers needs an environment of its own, which `scripts/setup_peers.sh tran
 
 import argparse
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
-import sgemm
 from harness import Shape, our_command, speedup, started, take_turns, write_inputs
 
 from gpt_static.files import write_json
@@ -48,16 +46,13 @@ def main() -> None:
         peer = [flags.peer_python, "-c", PEER, str(folder / "sizes.json"), str(SEQ_LEN), str(BATCH)]
         commands = {"ours": our_command(shape, folder, folder / "run", model_name_or_path=PRESET, max_seq_len=SEQ_LEN)}
         commands |= {mode: [*peer, mode, str(model.size)] for mode in ("eager", "compiled")}
-        with started(commands | {"sgemm": [sys.executable, sgemm.__file__]}) as trainers:
+        with started(commands) as trainers:
             times = take_turns(trainers, flags.rounds, 2.0)
             peaks = {name: trainers[name].peak_bytes() / 1e6 for name in commands}
     for name in commands:
         print(f"{name}: {1000 * statistics.median(times[name]):.0f} ms, peak {peaks[name]:.0f} MB")
     for name in ("eager", "compiled"):
         print(f"Against {name}: {speedup(times['ours'], times[name])}")
-    rate = sgemm.FLOPS / statistics.median(times["sgemm"])
-    achieved = model.token_flops(SEQ_LEN) * SEQ_LEN * BATCH / statistics.median(times["ours"])
-    print(f"{achieved / rate:.0%} of an sgemm rate of {rate / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import sgemm
 from harness import SHAPES, our_command, speedup, started, take_turns, write_inputs
 
 
@@ -15,18 +14,16 @@ def compare(name: str, folder: Path, rounds: int, seconds: float) -> str:
     write_inputs(shape, folder)
     eager = [sys.executable, str(Path(__file__).with_name("torch_gpt.py")), name]
     commands = {"ours": our_command(shape, folder, folder / "run"), "eager": eager, "compiled": [*eager, "--compiled"]}
-    with started(commands | {"sgemm": [sys.executable, sgemm.__file__]}) as trainers:
+    with started(commands) as trainers:
         times = take_turns(trainers, rounds, seconds)
         peaks = {name: trainers[name].peak_bytes() / 1e6 for name in commands}
         first_step = trainers["ours"].seconds_to_first_step
     medians = {name: statistics.median(times[name]) for name in commands}
     rival = min(("eager", "compiled"), key=medians.__getitem__)
-    rate = sgemm.FLOPS / statistics.median(times["sgemm"])
     cells = [
         str(shape),
         " / ".join(f"{1000 * median:.1f}" for median in medians.values()),
         speedup(times["ours"], times[rival]),
-        f"{shape.flops / medians['ours'] / rate:.0%} of {rate / 1e9:.0f}",
         " / ".join(f"{peak:.0f}" for peak in peaks.values()),
         f"{first_step:.1f}",
     ]
@@ -39,8 +36,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="The least length of a turn.")
     flags = parser.parse_args()
-    print("| Shape | ms: ours / eager / compiled | Against the faster | Of sgemm GFLOP/s | Peak MB | First step, s |")
-    print("|---|---|---|---|---|---|", flush=True)
+    print("| Shape | ms: ours / eager / compiled | Against the faster | Peak MB | First step, s |")
+    print("|---|---|---|---|---|", flush=True)
     for name in flags.shapes:
         with tempfile.TemporaryDirectory() as folder:
             print(compare(name, Path(folder), flags.rounds, flags.seconds), flush=True)
