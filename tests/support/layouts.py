@@ -1,6 +1,7 @@
 """Layouts by short names such as "dp2 pp2", and what it means for two runs to be the same."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ OTHERS |= {"virtual": "virtual_pp_degree", "sequence": "sequence_parallel"}
 
 def flags_of(layout):
     names = DEGREES | OTHERS
-    return {names[word[:-1]]: int(word[-1]) for word in layout.split()}
+    return {names[word]: int(number) for word, number in re.findall(r"([a-z]+)(\d+)", layout)}
 
 
 def launch(workspace, name, layout, **changes):
