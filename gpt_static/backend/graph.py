@@ -1,5 +1,7 @@
 """One static program under construction, whose ops are tagged with the job that runs them."""
 
+import functools
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ Operation: TypeAlias = Any
 Program: TypeAlias = Any
 
 UNTAGGED = -1
+_FRAMES = 3
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,30 @@ def editing(program: Program) -> Iterator[None]:
     was_dynamic = paddle.in_dynamic_mode()
     paddle.enable_static()
     try:
-        # Declaring a variable adds an initializer to the second program, which is thrown away: see `Memory`.
-        with paddle.static.program_guard(program, paddle.static.Program()):
+        with paddle.static.program_guard(program, paddle.static.Program()), _short_stacks():
             yield
     finally:
         if was_dynamic:
             paddle.disable_static()
+
+
+@contextmanager
+def _short_stacks() -> Iterator[None]:
+    """Paddle notes in each op the Python stack that made it. The whole stack costs several times what the op does."""
+    limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = _FRAMES
+    try:
+        yield
+    finally:
+        if limit is None:
+            vars(sys).pop("tracebacklimit", None)
+        else:
+            sys.tracebacklimit = limit
+
+
+def copy_op(op: Operation, mapping: Any) -> Operation:
+    """Add a copy of `op` to the program being edited. `mapping` gives its operands, and learns its results."""
+    return op.clone(mapping, core.pir.CloneOptions(False, True, False))
 
 
 class Graph:
@@ -45,6 +66,8 @@ class Graph:
         self.jobs: list[str] = []
         self._declared: dict[str, Value] = {}
         self._variables = 0
+        self._first_of_type: dict[tuple[tuple[int, ...], str], tuple[Operation, Any]] = {}
+        self._aside: Program = paddle.static.Program()
 
     @property
     def ops(self) -> list[Operation]:
@@ -68,7 +91,13 @@ class Graph:
         before = block.num_ops() - self._variables
         yield made
         # Variables are declared at the front of the program, and all other ops go to its end.
-        made.extend(block.ops[self._variables + before :])
+        # `block.ops` would list them all each time. Only the last one can be had alone, so they step aside in turn.
+        for _ in range(block.num_ops() - self._variables - before):
+            made.append(block.back())
+            self._aside.global_block().move_op_to_block_end(made[-1])
+        made.reverse()
+        for op in made:
+            block.move_op_to_block_end(op)
 
     def data(self, name: str, shape: Sequence[int], dtype: str, *, on_host: bool = False) -> Value:
         """A holder that is fed on each run. With `on_host`, it is not copied to the device."""
@@ -82,13 +111,23 @@ class Graph:
     def variable(self, variable: Variable) -> Value:
         if variable.name not in self._declared:
             self._variables += 1
-            self._declared[variable.name] = pir_core.create_parameter(
-                variable.dtype,
-                list(variable.shape),
-                name=variable.name,
-                initializer=paddle.nn.initializer.Constant(0),
-            )
+            self._declared[variable.name] = self._declare(variable)
         return self._declared[variable.name]
+
+    def _declare(self, variable: Variable) -> Value:
+        """Paddle's way copies its table of all parameters each time, so it makes only the first of each type."""
+        if (variable.shape, variable.dtype) in self._first_of_type:
+            first, declared_type = self._first_of_type[variable.shape, variable.dtype]
+            op = copy_op(first, paddle.pir.IrMapping())
+            op.set_str_attr("parameter_name", variable.name)
+            op.result(0).set_type(declared_type)  # `ops.vary` may have changed the first one's.
+            self.program.global_block().move_op(op, 0)
+            return op.result(0)
+        # The initializer goes to a startup program that is thrown away: see `Memory`.
+        zeros = paddle.nn.initializer.Constant(0)
+        value = pir_core.create_parameter(variable.dtype, list(variable.shape), name=variable.name, initializer=zeros)
+        self._first_of_type[variable.shape, variable.dtype] = value.get_defining_op(), value.type()
+        return value
 
     def drop_unused(self) -> None:
         """Remove the ops whose results nothing reads. The data holders stay."""
@@ -103,5 +142,11 @@ def paddle_dtype(name: str) -> Any:
 
 
 def dtype_of(value: Value) -> str:
-    name: str = value.dtype.name.lower()
+    return _name_of(value.dtype)
+
+
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    """Paddle searches all its types for it."""
+    name: str = dtype.name.lower()
     return name

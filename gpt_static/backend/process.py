@@ -43,6 +43,8 @@ def start_paddle(local_workers: int = 1) -> None:
             "FLAGS_new_executor_sequential_run": True,
             # Handing each op to a pool of executor threads costs more than the small ops do.
             "FLAGS_new_executor_serial_run": True,
+            # And they run on the calling thread. Each interpreter would have its own, with its own OpenMP team.
+            "FLAGS_enable_pir_in_executor_trace_run": True,
         }
     )
     paddle.base.core.set_num_threads(thread_count())

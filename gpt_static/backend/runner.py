@@ -1,102 +1,123 @@
-"""Cut a tagged program into one program a job, and run a list of jobs as one `core.Plan`."""
+"""Run a schedule of jobs, with one interpreter for each part of a job, however many micro-batches there are.
 
+Between parts, the runner holds a micro-batch's tensors. It lends them to a part before that runs, and takes away what
+the part made. Only pointers move.
+"""
+
+import ctypes
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle.base import core
 
-from gpt_static.backend.graph import UNTAGGED, Graph, Operation, Program, editing
+from gpt_static.backend.graph import Program
 from gpt_static.backend.memory import Memory
 
-# Ops without inputs that each job repeats for itself. Constants must not cross jobs: on a GPU, some live on the host.
-_REPEATED = ("builtin.parameter", "pd_op.data", "pd_op.full", "pd_op.full_int_array")
+Feed: TypeAlias = Mapping[str, NDArray[Any]]
+_Tensors: TypeAlias = dict[str, Any]
+
 # Paddle frees tensors on a thread of its own, which takes a core from the kernels each time that it wakes. So dead
-# tensors wait until there are some megabytes of them. Each job of a plan has its own heap, so they share this much.
+# tensors wait until there are some megabytes of them. Each interpreter has its own heap, so they share this much.
 _GARBAGE_FLAG, _GARBAGE_GB = "FLAGS_eager_delete_tensor_gb", 0.012
 
 
-def cut(graph: Graph, place: Any) -> dict[str, Program]:
-    """A value that another job reads is stored in the micro-batch's scope, and that job takes it by name."""
-    ops = graph.ops
-    owners = _owners(ops)
-    job_of = {op.id(): owner for op, owner in zip(ops, owners, strict=True)}
-    readers = [[{job_of[user.id()] for user in value.all_used_ops()} for value in op.results()] for op in ops]
-    return {name: _extract(graph.program, job, owners, readers, place) for job, name in enumerate(graph.jobs)}
+class _Part:
+    """One program and its interpreter."""
+
+    def __init__(self, program: Program, memory: Memory, read_later: set[str]) -> None:
+        block = program.global_block()
+        ops = [(op.name(), op) for op in block.ops]
+        self.holders = [op.str_attr("name") for name, op in ops if name == "pd_op.data"]
+        self.inputs = [*block.kwargs(), *self.holders]
+        outputs = [op.str_attr("output_name") for name, op in ops if name == "builtin.shadow_output"]
+
+        outer = memory.scope.new_scope()
+        for name in block.kwargs():
+            outer.var(name).get_tensor()
+        job = core.Job("part")
+        job.set_skip_gc_vars(set(outputs))
+        self._executor = core.StandaloneExecutor(memory.place, core.Plan([job], {"part": program}), outer)
+        scope = _only_child(outer)
+        self._lent = [(name, scope.find_var(name).get_tensor()) for name in self.inputs if name in read_later]
+        self._given = [(name, scope.find_var(name).get_tensor()) for name in self.inputs if name not in read_later]
+        self._made = [(name, scope.find_var(name).get_tensor()) for name in outputs]
+        self._own = [tensor for _, tensor in (*self._lent, *self._given, *self._made)]
+
+    def run(self, held: _Tensors) -> None:
+        for name, tensor in self._lent:
+            tensor._share_data_with(held[name])
+        # The last reader has the only pointer, so that the memory is free as soon as its last op has run.
+        for name, tensor in self._given:
+            tensor._share_data_with(held.pop(name))
+        self._executor.run([], False)
+        for name, tensor in self._made:
+            held[name] = kept = core.DenseTensor()
+            kept._share_data_with(tensor)
+        # The next run would write over a result that stayed, and Paddle never frees an input that gave only its shape.
+        for tensor in self._own:
+            tensor._clear()
 
 
-def _owners(ops: Sequence[Operation]) -> list[int]:
-    """An op that a rewrite left untagged goes with the next tagged one."""
-    owners = [op.chunk_id for op in ops]
-    for index in reversed(range(len(owners) - 1)):
-        if owners[index] == UNTAGGED:
-            owners[index] = owners[index + 1]
-    return owners
-
-
-def _extract(whole: Program, job: int, owners: list[int], readers: list[list[set[int]]], place: Any) -> Program:
-    program = whole.clone()
-    block = program.global_block()
-    with editing(program):
-        for index, op in reversed(list(enumerate(block.ops))):
-            own = owners[index] == job
-            if op.name() in _REPEATED:
-                if op.result(0).use_empty() and not (own and op.name() == "pd_op.data"):
-                    op.erase()
-                continue
-            for slot, value in enumerate(op.results()):
-                name = f"carried_{index}_{slot}"
-                if own and readers[index][slot] - {job}:
-                    paddle.pir.set_insertion_point_after(op)
-                    paddle._C_ops.set_persistable_value(value, name)
-                elif not own and job in readers[index][slot]:
-                    argument = block.add_kwarg(name, value.type())
-                    argument.place_attr = place
-                    value.replace_all_uses_with(argument)
-            if not own:
-                op.erase()
-    return program
+def _only_child(scope: Any) -> Any:
+    (child,) = scope._kids()
+    # Python takes itself for the child's owner, and would delete it under its parent. So this reference never ends.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(child))
+    return child
 
 
 class Runner:
-    """Jobs in a fixed order, each on one micro-batch."""
+    """Jobs in a fixed order, each on one micro-batch. Every micro-batch meets its jobs in the order of the first."""
 
-    def __init__(self, programs: Mapping[str, Program], order: Sequence[tuple[str, int]], memory: Memory) -> None:
-        self._memory = memory
-        self._text = "".join(f"// job: {name}\n{program}\n" for name, program in programs.items())
-        self._text += "// order: " + " ".join(f"{name}[{micro_batch}]" for name, micro_batch in order) + "\n"
-        self._holders = {
-            op.attrs()["name"]
-            for program in programs.values()
-            for op in program.global_block().ops
-            if op.name() == "pd_op.data"
-        }
-        self._flags = {} if _GARBAGE_FLAG in os.environ else {_GARBAGE_FLAG: _GARBAGE_GB / max(3, len(order))}
-        jobs = []
-        needed_later: dict[int, set[str]] = defaultdict(set)
-        for name, micro_batch in reversed(order):
-            job = core.Job(name)
-            job.set_micro_batch_id(micro_batch)
-            job.set_skip_gc_vars(set(needed_later[micro_batch]))
-            needed_later[micro_batch] |= set(programs[name].global_block().kwargs())
-            jobs.append(job)
-        self._executor = core.StandaloneExecutor(memory.place, core.Plan(jobs[::-1], dict(programs)), memory.scope)
+    def __init__(
+        self, programs: Mapping[str, Sequence[Program]], order: Sequence[tuple[str, int]], memory: Memory
+    ) -> None:
+        self._programs, self._order = programs, order
+        self._memory = memory  # Its scope owns those of the parts.
+        self._jobs: dict[str, list[_Part]] = {}
+        self._holders: set[str] = set()
+        self._first_fed: str | None = None
+        read_later: set[str] = set()
+        for name in reversed([name for name, micro_batch in order if micro_batch == 0]):
+            parts = self._jobs[name] = []
+            for program in reversed(programs[name]):
+                parts.insert(0, part := _Part(program, memory, read_later))
+                read_later.update(part.inputs)
+                if part.holders:
+                    self._holders.update(part.holders)
+                    self._first_fed = name
+        interpreters = sum(map(len, self._jobs.values()))
+        self._flags = {} if _GARBAGE_FLAG in os.environ else {_GARBAGE_FLAG: _GARBAGE_GB / max(3, interpreters)}
 
-    def run(self, feed: Mapping[str, NDArray[Any]]) -> None:
-        """Each array holds the rows of all micro-batches, in order; Paddle deals them out."""
-        names = sorted(self._holders)
-        for name in names:
-            tensor = core.DenseTensor()
-            tensor.set(np.ascontiguousarray(feed[name]), paddle.CPUPlace())
-            core.set_feed_variable(self._memory.scope, tensor, name, 0)
-        if self._flags:  # A job reads them when it first runs.
+    def run(self, feed: Feed) -> None:
+        """For an order of one micro-batch."""
+        self.run_each(lambda _: feed)
+
+    def run_each(self, feed: Callable[[int], Feed]) -> None:
+        """`feed` is asked once for each micro-batch, just before the first job that reads it."""
+        if self._flags:  # An interpreter reads them when it first runs.
             paddle.set_flags(self._flags)
             self._flags = {}
-        self._executor.run(names, False)
+        in_flight: dict[int, _Tensors] = defaultdict(dict)
+        for name, micro_batch in self._order:
+            held = in_flight[micro_batch]
+            if name == self._first_fed:
+                held.update(self._on_host(feed(micro_batch)))
+            for part in self._jobs[name]:
+                part.run(held)
+            if not held:
+                del in_flight[micro_batch]
+
+    def _on_host(self, feed: Feed) -> _Tensors:
+        tensors, place = {name: core.DenseTensor() for name in self._holders}, paddle.CPUPlace()
+        for name, tensor in tensors.items():
+            tensor.set(np.ascontiguousarray(feed[name]), place)
+        return tensors
 
     def __str__(self) -> str:
-        return self._text
+        jobs = (f"// job: {name}\n" + "".join(f"{part}\n" for part in parts) for name, parts in self._programs.items())
+        return "".join(jobs) + "// order: " + " ".join(f"{name}[{index}]" for name, index in self._order) + "\n"

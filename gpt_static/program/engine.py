@@ -10,9 +10,9 @@ import numpy as np
 
 from gpt_static.backend import lowering
 from gpt_static.backend.graph import Variable
-from gpt_static.backend.runner import Runner
+from gpt_static.backend.runner import Feed, Runner
 from gpt_static.checkpoint.tensors import TensorSource
-from gpt_static.data.batches import Batch
+from gpt_static.data.batches import Batch, Windows
 from gpt_static.program import scalars
 from gpt_static.program.holders import dropout_seeds
 from gpt_static.program.placement import Placement
@@ -73,19 +73,24 @@ class Engine:
         if publishing.order:
             self._plan(publishing).run({})
 
-    def train(self, batch: Batch, settings: StepSettings) -> Report:
+    def train(self, batch: Batch | Windows, settings: StepSettings) -> Report:
         """One update. `batch` is this replica's share of the global batch."""
         layout, rings = self.placement.strategy.layout, self.placement.rings
         self._set(scalars.LEARNING_RATE, settings.learning_rate)
         for name, value in self.placement.optimizer.scalars(settings.update).items():
             self._set(scalars.for_optimizer(name), value)
         self._set(scalars.TOKEN_WEIGHT, settings.loss_scale / (layout.global_batch_size * self.placement.seq_len))
-        own = range(rings.replica * layout.micro_batches, (rings.replica + 1) * layout.micro_batches)
-        self._training.run(vars(batch) | dropout_seeds(self._sites, self._seed, settings.step, own, rings.model.rank))
+        first = rings.replica * layout.micro_batches
+
+        def feed(index: int) -> Feed:
+            seeds = dropout_seeds(self._sites, self._seed, settings.step, first + index, rings.model.rank)
+            return vars(self._micro_batch(batch, index)) | seeds
+
+        self._training.run_each(feed)
         return self._report()
 
-    def evaluate(self, batch: Batch) -> Report:
-        self._evaluation.run(vars(batch))
+    def evaluate(self, batch: Batch | Windows) -> Report:
+        self._evaluation.run_each(lambda index: vars(self._micro_batch(batch, index)))
         return self._report()
 
     def describe(self) -> dict[str, str]:
@@ -99,6 +104,10 @@ class Engine:
     def _plan(self, step: Step) -> Runner:
         order = [(task.name, task.micro_batch) for task in step.order]
         return Runner(lowering.lower(step.graph, self.placement.device), order, self.state.memory)
+
+    def _micro_batch(self, batch: Batch | Windows, index: int) -> Batch:
+        size = self.placement.strategy.layout.micro_batch_size
+        return batch.rows(index * size, (index + 1) * size)
 
     def _set(self, variable: Variable, value: float) -> None:
         self.state.memory.write(variable, np.array([value], np.float32))

@@ -1,7 +1,7 @@
 """What a step is fed: the five data holders, and a seed for each dropout site."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,15 +57,13 @@ class Holders:
 
 
 def dropout_seeds(
-    sites: Iterable[DropoutSite], seed: int, step: int, micro_batches: Sequence[int], shard: int
+    sites: Sequence[DropoutSite], seed: int, step: int, micro_batch: int, shard: int
 ) -> dict[str, NDArray[Any]]:
-    """The seeds of the given micro-batches, numbered within the global batch. No generator state is carried."""
-    feed: dict[str, NDArray[Any]] = {}
-    for site in sites:
-        keys = [f"{seed} {step} {index} {site.name} {shard * site.per_shard}".encode() for index in micro_batches]
-        bits = np.frombuffer(b"".join(hashlib.blake2b(key, digest_size=8).digest() for key in keys), "<u8")
-        if site.flash:
-            feed[site.holder] = np.stack([bits >> 1, 0 * bits], axis=1).astype(np.int64).ravel()  # seed, offset
-        else:
-            feed[site.holder] = (bits % (2**31 - 1) + 1).astype(np.int32)  # Paddle takes 0 to mean "any seed".
-    return feed
+    """The seeds of one micro-batch, numbered within the global batch. No generator state is carried."""
+    if not sites:
+        return {}
+    keys = [f"{seed} {step} {micro_batch} {site.name} {shard * site.per_shard}".encode() for site in sites]
+    bits = np.frombuffer(b"".join(hashlib.blake2b(key, digest_size=8).digest() for key in keys), "<u8")
+    flash = np.stack([bits >> 1, 0 * bits], axis=1).astype(np.int64)  # seed, offset
+    plain = (bits % (2**31 - 1) + 1).astype(np.int32)[:, None]  # Paddle takes 0 to mean "any seed".
+    return {site.holder: (flash if site.flash else plain)[index] for index, site in enumerate(sites)}

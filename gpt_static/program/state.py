@@ -67,9 +67,7 @@ class State:
 
         The values go into `room`, of `saved_size` elements, or else into new memory, a piece at a time.
         """
-        for bucket in self._placement.buckets:
-            if not copies and not self._saves(bucket):
-                continue
+        for bucket in self._placement.buckets if copies else self._saved():
             for name, shape, variable, box, start in _contents(bucket, with_state):
                 real = box.overlap(Box.whole(shape))
                 if real.size:
@@ -81,15 +79,14 @@ class State:
 
     def saved_size(self, *, with_state: bool) -> int:
         """At least the number of elements that `pieces` gives."""
-        saved = filter(self._saves, self._placement.buckets)
-        return sum(bucket.shard_size * (1 + len(bucket.state_kinds) * with_state) for bucket in saved)
+        return sum(bucket.shard_size * (1 + len(bucket.state_kinds) * with_state) for bucket in self._saved())
 
-    def _saves(self, bucket: Bucket) -> bool:
+    def _saved(self) -> Iterator[Bucket]:
         """Of the workers with equal shards, one saves. Data-parallel replicas take turns, so that all write."""
         rings = self._placement.rings
-        turn = self._placement.buckets.index(bucket) % rings.data.size
-        first_copy = (bucket.is_split or rings.model.rank == 0) and (not bucket.tied or rings.tied.rank == 0)
-        return first_copy and rings.data.rank == turn
+        for bucket in self._placement.buckets[rings.data.rank :: rings.data.size]:
+            if (bucket.is_split or rings.model.rank == 0) and (not bucket.tied or rings.tied.rank == 0):
+                yield bucket
 
 
 def _contents(bucket: Bucket, with_state: bool) -> Iterator[tuple[str, tuple[int, ...], Variable, Box, int]]:

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from gpt_static.backend.peers import Peers
-from gpt_static.data.batches import Batch, make_batch
+from gpt_static.data.batches import Windows, read_narrow
 from gpt_static.data.blend import Blend
 from gpt_static.data.samples import Samples
 from gpt_static.train.inputs import RunInputs
@@ -19,15 +17,12 @@ class Feeder:
     replica: int
     peers: Peers
 
-    def batch(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Batch:
+    def batch(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Windows:
         """Of the global batch from sample `first`. Samples from `limit` on are masked."""
-        layout = self.inputs.layout
+        layout, vocab_size = self.inputs.layout, self.inputs.model.config.vocab_size
         share = layout.global_batch_size // layout.replicas
         start = first + self.replica * share
-        indices = np.arange(start, start + share)
+        read = partial(read_narrow, samples.windows, range(start, start + share), self.inputs.seq_len, vocab_size)
         # The first batch of an epoch builds its index.
-        windows = patiently(self.peers, "reading samples", partial(samples.windows, indices))
-        batch = make_batch(windows, self.inputs.end_ids, self.inputs.model.config.vocab_size)
-        if limit is not None:
-            batch.loss_mask[indices >= limit] = 0
-        return batch
+        ids = patiently(self.peers, "reading samples", read)
+        return Windows(ids, self.inputs.end_ids, vocab_size, share if limit is None else limit - start)

@@ -8,10 +8,11 @@ from paddle import _C_ops
 
 from gpt_static.backend import fusion, kernels, ops
 from gpt_static.backend.backward import Tape, differentiate
+from gpt_static.backend.cutting import cut
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Variable
 from gpt_static.backend.memory import Memory
-from gpt_static.backend.runner import Runner, cut
+from gpt_static.backend.runner import Runner
 from tests.backend import oracles
 from tests.backend.oracles import DTYPES, assert_close
 

@@ -60,7 +60,7 @@ def test_a_dataset_shows_the_samples_that_training_reads(workspace, capsys, monk
     seen, train = [], Engine.train
     monkeypatch.setattr(Engine, "train", lambda self, batch, *rest: seen.append(batch) or train(self, batch, *rest))
     workspace.train(input_dir=prefix, model_name_or_path=write_model(workspace.folder / "m", vocab_size=257))
-    assert facts["samples"] == [bytes(row.tolist()).decode() for row in seen[0].tokens[:2]]
+    assert facts["samples"] == [bytes(row.tolist()).decode() for row in seen[0].rows(0, 2).tokens]
 
 
 def test_a_dataset_too_small_for_a_sample_is_still_described(capsys):

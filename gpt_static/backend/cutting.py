@@ -1,0 +1,115 @@
+"""Cut a tagged graph into programs: each job's ops, in one part or, if they are many, in several."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from gpt_static.backend.graph import UNTAGGED, Graph, Operation, Program, Value, copy_op, dtype_of, editing
+
+PART_OPS = 400
+"""About the most ops in one part. Paddle's time to prepare a program grows with the square of its length."""
+
+# Ops without inputs that each part repeats for itself. Constants must not cross parts: on a GPU, some live on the host.
+_REPEATED = ("builtin.parameter", "pd_op.data", "pd_op.full", "pd_op.full_int_array")
+# What may cross within a job. On a GPU, other types may be shapes or seeds, which live on the host.
+_ON_DEVICE = ("float32", "float16", "bfloat16", "bool")
+
+
+def cut(graph: Graph, place: Any) -> dict[str, list[Program]]:
+    """Each job's parts, in order. A part gives a name to each value that another reads, and that one takes it by name."""
+    ops = graph.ops
+    jobs: list[list[Operation]] = [[] for _ in graph.jobs]
+    holders: list[list[Operation]] = [[] for _ in graph.jobs]
+    for op, owner in zip(ops, _owners(ops), strict=True):
+        if op.name() not in _REPEATED:
+            jobs[owner].append(op)
+        elif op.name() == "pd_op.data" and op.result(0).use_empty():
+            holders[owner].append(op)
+    parts = [_divide(job) for job in jobs]
+    copier = _Copier(ops, [part for job in parts for part in job], place)
+    return {
+        name: [copier.program([*unread, *first]), *map(copier.program, others)]
+        for name, unread, (first, *others) in zip(graph.jobs, holders, parts, strict=True)
+    }
+
+
+def _owners(ops: Sequence[Operation]) -> list[int]:
+    """An op that a rewrite left untagged goes with the next tagged one."""
+    owners = [op.chunk_id for op in ops]
+    for index in reversed(range(len(owners) - 1)):
+        if owners[index] == UNTAGGED:
+            owners[index] = owners[index + 1]
+    return owners
+
+
+def _divide(job: list[Operation]) -> list[list[Operation]]:
+    """Parts of about equal length. A part goes on while one of its values that cannot cross is still needed."""
+    if len(job) <= PART_OPS:
+        return [job]
+    length = len(job) / -(-len(job) // PART_OPS)
+    places = {op.id(): place for place, op in enumerate(job)}
+    parts: list[list[Operation]] = [[]]
+    needed_until = -1
+    for place, op in enumerate(job):
+        if len(parts[-1]) >= length and place > needed_until:
+            parts.append([])
+        parts[-1].append(op)
+        for value in _cannot_cross(op):
+            needed_until = max([needed_until, *(places.get(user.id(), -1) for user in value.all_used_ops())])
+    return parts
+
+
+def _cannot_cross(op: Operation) -> list[Value]:
+    """Lists, what may be on the host, and both names of a tensor written in place: apart, Paddle would reuse either."""
+    results = [value for value in op.results() if not value.use_empty()]
+    found = [value for value in results if not value.is_dense_tensor_type() or dtype_of(value) not in _ON_DEVICE]
+    for result, operand in _written_in_place(op):
+        if operand.get_defining_op().name() == "builtin.parameter":
+            result.replace_all_uses_with(operand)  # The same memory, under a name that every part knows.
+        else:
+            found += [result, operand]
+    return found
+
+
+def _written_in_place(op: Operation) -> list[tuple[Value, Value]]:
+    """Each result that is one of the op's operands, and that operand."""
+    if not op.name().endswith("_"):
+        return []
+    slots = paddle.base.core.pir.get_op_inplace_info(op)
+    pairs = [(op.result(result), op.operand_source(operand)) for result, operand in slots.items()]
+    return [(result, operand) for result, operand in pairs if result.initialized() and operand.initialized()]
+
+
+class _Copier:
+    def __init__(self, ops: Sequence[Operation], parts: Sequence[Sequence[Operation]], place: Any) -> None:
+        self._place = place
+        self._names: dict[int, str] = {}
+        """Of the values that cross, by their hash."""
+        numbers = {op.id(): number for number, op in enumerate(ops)}
+        part_of = {op.id(): index for index, part in enumerate(parts) for op in part}
+        for index, part in enumerate(parts):
+            for op in part:
+                for slot, value in enumerate(op.results()):
+                    if any(part_of[user.id()] != index for user in value.all_used_ops()):
+                        self._names[value.hash()] = f"carried_{numbers[op.id()]}_{slot}"
+
+    def program(self, part: Sequence[Operation]) -> Program:
+        program, mapping = paddle.static.Program(), paddle.pir.IrMapping()
+        with editing(program):
+            for op in part:
+                for source in op.operands_source():
+                    if source.initialized() and not mapping.has(source):
+                        self._bring(source, program, mapping)
+                for value, copy in zip(op.results(), copy_op(op, mapping).results(), strict=True):
+                    if name := self._names.get(value.hash()):
+                        paddle._C_ops.set_persistable_value(copy, name)
+        return program
+
+    def _bring(self, source: Value, program: Program, mapping: Any) -> None:
+        if name := self._names.get(source.hash()):
+            argument = program.global_block().add_kwarg(name, source.type())
+            argument.place_attr = self._place
+            mapping.add(source, argument)
+        else:
+            copy_op(source.get_defining_op(), mapping)
