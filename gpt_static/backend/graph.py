@@ -88,11 +88,11 @@ class Graph:
         """Yield a list that, after the block, holds the ops made inside it."""
         made: list[Operation] = []
         block = self.program.global_block()
-        before = block.num_ops() - self._variables
+        before = len(block) - self._variables
         yield made
         # Variables are declared at the front of the program, and all other ops go to its end.
         # `block.ops` would list them all each time. Only the last one can be had alone, so they step aside in turn.
-        for _ in range(block.num_ops() - self._variables - before):
+        for _ in range(len(block) - self._variables - before):
             made.append(block.back())
             self._aside.global_block().move_op_to_block_end(made[-1])
         made.reverse()
