@@ -17,7 +17,7 @@ _ON_DEVICE = ("float32", "float16", "bfloat16", "bool")
 
 
 def cut(graph: Graph, place: Any) -> dict[str, list[Program]]:
-    """Each job's parts, in order. A part gives a name to each value that another reads, and that one takes it by name."""
+    """Each job's parts, in order. A part names each value that another reads, and that one takes it by name."""
     ops = graph.ops
     jobs: list[list[Operation]] = [[] for _ in graph.jobs]
     holders: list[list[Operation]] = [[] for _ in graph.jobs]

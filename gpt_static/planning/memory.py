@@ -54,7 +54,7 @@ def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> MemoryEsti
     held, direct = Activations(workload, choice, stage), _direct_gradients(choice, stage)
     before_gradients = max(held.kept + max(held.head, held.backward), held.evaluation)
     activations = max(before_gradients - direct, held.backward, held.update)
-    passes = stage.layers * workload.model.config.block_passes * layout.micro_batches
+    passes = stage.layers * workload.model.config.block_passes
     rings = sum(degree > 1 for degree in (layout.dp, layout.sharding, layout.pp, layout.mp))
     runtime = _GPU_CONTEXT if workload.gpu else _CPU_PROCESS + _CPU_EXECUTOR * passes + _CPU_RING * rings
     return MemoryEstimate(weights, gradients, optimizer, activations, runtime)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from gpt_static.data.batches import make_batch
+from gpt_static.data.batches import Windows, make_batch, read_narrow
 from gpt_static.data.samples import Samples
 from gpt_static.data.splits import cut_points, split_store
 from gpt_static.data.store import TokenStore
@@ -121,3 +121,20 @@ def test_the_loss_is_masked_where_the_input_is_end_of_text(end_ids, mask):
 def test_a_batch_refuses_an_id_outside_the_vocabulary(bad):
     with pytest.raises(InputError, match=f"token id {bad}"):
         make_batch(np.array([[1, 2, bad]]), [], 5)
+
+
+@pytest.mark.parametrize(("vocab_size", "width"), [(2**16, 2), (2**16 + 1, 4)])
+def test_narrow_windows_give_the_rows_of_the_whole_batch(vocab_size, width):
+    wide = np.random.default_rng(0).integers(vocab_size - 9, vocab_size, (50, 4097))  # More than one read takes.
+    ids = read_narrow(wide.__getitem__, range(10, 50), 4096, vocab_size)
+    assert ids.itemsize == width
+    windows, whole = Windows(ids, [vocab_size - 1], vocab_size, 25), make_batch(wide[10:], [vocab_size - 1], vocab_size)
+    whole.loss_mask[25:] = 0
+    for start in range(0, 40, 10):
+        np.testing.assert_equal(vars(windows.rows(start, start + 10)), vars(whole.rows(start, start + 10)))
+
+
+@pytest.mark.parametrize("bad", [-(2**16), 2**16])
+def test_an_id_is_refused_before_narrowing_could_hide_it(bad):
+    with pytest.raises(InputError, match=f"token id {bad}"):
+        read_narrow(lambda _: np.array([[1, 2, bad]]), range(1), 2, 5)

@@ -75,6 +75,14 @@ def test_interleaved_schedules_pair_up_and_hold_what_the_plan_expects(stages, gr
         assert max(held) == most_waiting(stage, stages, count, chunks)
 
 
+@given(st.integers(2, 6), st.integers(1, 4), st.integers(2, 4))
+def test_interleaved_micro_batches_all_take_their_jobs_in_one_order(stages, groups, chunks):
+    """The runner relies on it, to know which job is the last to read a tensor."""
+    count = stages * groups
+    for order in training_schedule(stages, count, chunks) + evaluation_schedule(stages, count, chunks):
+        assert len({tuple(task.name for task in order[:-1] if task.micro_batch == each) for each in range(count)}) == 1
+
+
 @given(st.integers(2, 6), st.integers(1, 4), st.integers(1, 4))
 def test_the_bubble_is_what_theory_says(stages, groups, chunks):
     count = stages * groups

@@ -59,6 +59,13 @@ def test_kernel_choices_match_the_backend(hardware, kind):
     assert FUSED_HEAD_ROWS == MOST_ROWS
 
 
+@pytest.mark.parametrize("pp", [1, 2])
+def test_more_micro_batches_need_no_more_memory(pp):
+    workload = Workload(MODEL, ADAMW, 64, False, DeviceOptions())
+    few, many = (peak_memory(workload, Choice(Layout(pp=pp, micro_batches=count))) for count in (8, 4096))
+    assert many == few
+
+
 def test_traffic_and_bubble():
     workload = Workload(open_model("gpt2-en").config.build(), ADAMW, 1024, True, DeviceOptions())
     assert step_cost(workload, Choice(Layout())).traffic == 0
