@@ -5,7 +5,6 @@ the part made. Only pointers move.
 """
 
 import ctypes
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -15,21 +14,18 @@ import paddle
 from numpy.typing import NDArray
 from paddle.base import core
 
+from gpt_static.backend import garbage
 from gpt_static.backend.graph import Program
 from gpt_static.backend.memory import Memory
 
 Feed: TypeAlias = Mapping[str, NDArray[Any]]
 _Tensors: TypeAlias = dict[str, Any]
 
-# Paddle frees tensors on a thread of its own, which takes a core from the kernels each time that it wakes. So dead
-# tensors wait until there are some megabytes of them. Each interpreter has its own heap, so they share this much.
-_GARBAGE_FLAG, _GARBAGE_GB = "FLAGS_eager_delete_tensor_gb", 0.012
-
 
 class _Part:
     """One program and its interpreter."""
 
-    def __init__(self, program: Program, memory: Memory, read_later: set[str]) -> None:
+    def __init__(self, program: Program, memory: Memory, read_later: set[str], interpreters: int) -> None:
         block = program.global_block()
         ops = [(op.name(), op) for op in block.ops]
         self.holders = [op.str_attr("name") for name, op in ops if name == "pd_op.data"]
@@ -47,6 +43,8 @@ class _Part:
         self._given = [(name, scope.find_var(name).get_tensor()) for name in self.inputs if name not in read_later]
         self._made = [(name, scope.find_var(name).get_tensor()) for name in outputs]
         self._own = [tensor for _, tensor in (*self._lent, *self._given, *self._made)]
+        self._allowance = garbage.allowance(program, interpreters) if memory.place.is_cpu_place() else 0
+        self._has_run = False
 
     def run(self, held: _Tensors) -> None:
         for name, tensor in self._lent:
@@ -54,7 +52,12 @@ class _Part:
         # The last reader has the only pointer, so that the memory is free as soon as its last op has run.
         for name, tensor in self._given:
             tensor._share_data_with(held.pop(name))
-        self._executor.run([], False)
+        if self._has_run:
+            self._executor.run([], False)
+        else:
+            with garbage.waiting(self._allowance):
+                self._executor.run([], False)
+            self._has_run = True
         for name, tensor in self._made:
             held[name] = kept = core.DenseTensor()
             kept._share_data_with(tensor)
@@ -82,16 +85,15 @@ class Runner:
         self._holders: set[str] = set()
         self._first_fed: str | None = None
         read_later: set[str] = set()
+        interpreters = sum(map(len, programs.values()))
         for name in reversed([name for name, micro_batch in order if micro_batch == 0]):
             parts = self._jobs[name] = []
             for program in reversed(programs[name]):
-                parts.insert(0, part := _Part(program, memory, read_later))
+                parts.insert(0, part := _Part(program, memory, read_later, interpreters))
                 read_later.update(part.inputs)
                 if part.holders:
                     self._holders.update(part.holders)
                     self._first_fed = name
-        interpreters = sum(map(len, self._jobs.values()))
-        self._flags = {} if _GARBAGE_FLAG in os.environ else {_GARBAGE_FLAG: _GARBAGE_GB / max(3, interpreters)}
 
     def run(self, feed: Feed) -> None:
         """For an order of one micro-batch."""
@@ -99,9 +101,6 @@ class Runner:
 
     def run_each(self, feed: Callable[[int], Feed]) -> None:
         """`feed` is asked once for each micro-batch, just before the first job that reads it."""
-        if self._flags:  # An interpreter reads them when it first runs.
-            paddle.set_flags(self._flags)
-            self._flags = {}
         in_flight: dict[int, _Tensors] = defaultdict(dict)
         for name, micro_batch in self._order:
             held = in_flight[micro_batch]

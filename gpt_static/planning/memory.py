@@ -9,7 +9,7 @@ USABLE_SHARE = 0.9
 """Of a device's memory. The rest is left for the estimate's error."""
 
 _CPU_PROCESS = 340_000_000  # Python and Paddle, as tools/benchmarks/plan.py measures them.
-_CPU_EXECUTOR = 700_000  # For each layer and micro-batch, as tools/benchmarks/memory.py measures it.
+_CPU_EXECUTOR = 1_300_000  # For each layer: the programs of training and evaluation, and their interpreters.
 _CPU_RING = 8_400_000  # The shared buffers of a ring that carries tensors, as in csrc/gloo/pipes.h.
 _GPU_CONTEXT = 1_500_000_000  # An allowance for CUDA and NCCL, not a measurement.
 

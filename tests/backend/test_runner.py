@@ -69,6 +69,19 @@ def test_a_micro_batch_keeps_no_memory_after_its_last_job():
     assert seen[-1] - seen[0] < 24 * 40 / 4
 
 
+def test_dead_scalars_do_not_pile_up():
+    graph = Graph()
+    with graph.job("job"):
+        for _ in range(50):
+            ops.accumulate(graph.variable(TOTAL), ops.scale(graph.variable(TOTAL), 0.5))
+    runner, _ = runner_of(graph, [("job", 0)])
+    runner.run({})
+    before = resident_megabytes()
+    for _ in range(2000):  # 200,000 tensors, of a page each.
+        runner.run({})
+    assert resident_megabytes() - before < 100
+
+
 @pytest.mark.parametrize("part_ops", [1, 2, 3, 1000])
 def test_parts_keep_writes_in_place_lists_and_integers(monkeypatch, part_ops):
     monkeypatch.setattr(cutting, "PART_OPS", part_ops)
