@@ -4,6 +4,7 @@ import importlib.util
 import os
 import platform
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,18 +15,16 @@ from setuptools.command.build_ext import build_ext
 # Never -march=native, which ties a wheel to the CPU that built it, nor -ffast-math, which hides NaN and inf.
 COMMON_FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
-# Flags for single files. GCC 12 warns, wrongly, about its own AVX-512 header.
-SOURCE_FLAGS = {
+AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+AVX512_FLAGS += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # GCC 12 warns, wrongly, about its own header.
+# Files that are left out where the compiler does not know their flags, as before GCC 11.
+OPTIONAL_FLAGS = {
+    "csrc/kernels/isa/avx512_bf16.cc": [*AVX512_FLAGS, "-mavx512bf16"],
+    "csrc/kernels/isa/amx.cc": [*AVX512_FLAGS, "-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
+}
+SOURCE_FLAGS = OPTIONAL_FLAGS | {
     "csrc/kernels/isa/avx2.cc": AVX2_FLAGS,
-    "csrc/kernels/isa/avx512.cc": [
-        *AVX2_FLAGS,
-        "-mavx512f",
-        "-mavx512dq",
-        "-mavx512bw",
-        "-mavx512vl",
-        "-Wno-uninitialized",
-        "-Wno-maybe-uninitialized",
-    ],
+    "csrc/kernels/isa/avx512.cc": AVX512_FLAGS,
     "csrc/kernels/runtime.cc": ["-fopenmp"],
     # Paddle's list of rings is a static variable in an inline function: if hidden, we would get an empty copy.
     "csrc/gloo/ops.cc": ["-fvisibility=default", "-fopenmp", "-fno-access-control", "-Icsrc/gloo/stubs"],
@@ -38,7 +37,7 @@ Or set CC and CXX to a compiler that you have."""
 
 def files(folder: str, pattern: str) -> list[str]:
     found = sorted(path.as_posix() for path in Path(folder).rglob(pattern))
-    return found if platform.machine() == "x86_64" else [path for path in found if "/isa/avx" not in path]
+    return found if platform.machine() == "x86_64" else [path for path in found if "/isa/a" not in path]
 
 
 def paddle_folder() -> Path:
@@ -92,7 +91,10 @@ class BuildExtensions(build_ext):  # type: ignore[misc]
                 raise SystemExit(NO_COMPILER.format(compiler=compiler))
         # Each file that includes Paddle's headers takes about a gigabyte to compile.
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-            compiling = [[pool.submit(self._compile, each, path) for path in each.sources] for each in self.extensions]
+            compiling = [
+                [pool.submit(self._compile, each, path) for path in each.sources if self._can_compile(path)]
+                for each in self.extensions
+            ]
         for extension, objects in zip(self.extensions, compiling, strict=True):
             self.compiler.link_shared_object(
                 [future.result() for future in objects],
@@ -100,6 +102,12 @@ class BuildExtensions(build_ext):  # type: ignore[misc]
                 extra_postargs=extension.extra_link_args,
                 target_lang="c++",
             )
+
+    def _can_compile(self, source: str) -> bool:
+        if source not in OPTIONAL_FLAGS:
+            return True
+        probe = [*self.compiler.compiler_so, *OPTIONAL_FLAGS[source], "-E", "-x", "c++", os.devnull]
+        return subprocess.run(probe, capture_output=True, check=False).returncode == 0
 
     def _compile(self, extension: Extension, source: str) -> str:
         target: str = self.compiler.object_filenames([source], output_dir=self.build_temp)[0]

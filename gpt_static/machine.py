@@ -26,6 +26,10 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, cores)
 
 
+def is_amd() -> bool:
+    return "AuthenticAMD" in _read(Path("/proc/cpuinfo"))
+
+
 def host_memory(root: Path = Path("/")) -> int:
     """Physical memory, capped by the limits of the control groups. It is the same on every run."""
     return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _memory_limits(root))])

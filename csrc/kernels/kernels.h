@@ -6,7 +6,7 @@
 
 namespace gpt_static {
 
-// How a tensor is stored. The arithmetic is always fp32.
+// How a tensor is stored. Sums are always fp32.
 enum class Dtype { kFloat32, kBfloat16, kFloat16 };
 
 // Contiguous elements. An optional one that is absent has no data.
@@ -115,8 +115,16 @@ struct AdamW {
   double rate, decay, beta1, beta2, epsilon, beta1_power, beta2_power;
 };
 
-struct Kernels {
+// The kernels that bfloat16 dot-product instructions speed up.
+struct Products {
   void (*gemm)(const Gemm&);
+  void (*attention)(const Attention&);
+  void (*attention_grad)(const AttentionGrad&);
+};
+
+struct Kernels {
+  Products products;
+  void (*thin_gemm)(const Gemm&);
   void (*convert)(int64_t count, Input x, Output y);
   void (*fill_zero)(int64_t count, Output x);
   void (*add)(int64_t count, Input x, Input y, Output sum);
@@ -134,16 +142,20 @@ struct Kernels {
   void (*rotary)(const Rotary&);
   void (*swiglu)(int64_t count, Input gate, Input up, Output y);
   void (*swiglu_grad)(int64_t count, Input gate, Input up, Input dy, Output dgate, Output dup);
-  void (*attention)(const Attention&);
-  void (*attention_grad)(const AttentionGrad&);
   void (*gather_rows)(int64_t count, int64_t columns, const int64_t* ids, Input table, Output rows);
   void (*scatter_add_rows)(int64_t count, int64_t columns, const int64_t* ids, Input rows, float* table);
   void (*cross_entropy)(const Labels&, const float* logits, float* softmax, float* loss);
   void (*cross_entropy_grad)(const Labels&, const float* softmax, const float* dloss, float* dlogits);
+  void (*cross_entropy_with_grad)(const Labels&, Output logits, const float* dloss, float* loss);
   void (*adamw)(const AdamW&);
 };
 
 // The table that gpt_static_select chose.
 const Kernels& kernels();
+
+// These choose among the kernels by shape and dtype.
+void run_gemm(const Gemm&);
+void run_attention(const Attention&);
+void run_attention_grad(const AttentionGrad&);
 
 }  // namespace gpt_static

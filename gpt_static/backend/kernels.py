@@ -5,10 +5,11 @@ import functools
 import importlib.util
 import os
 
+from gpt_static import machine
 from gpt_static.errors import InputError, RunError
 
 ISA_VARIABLE = "GPT_STATIC_ISA"
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # Fastest first.
+INSTRUCTION_SETS = ("amx", "avx512_bf16", "avx512", "avx2", "portable")  # Fastest first.
 
 
 @functools.cache
@@ -26,7 +27,9 @@ def load_kernels() -> None:
 def instruction_set() -> str:
     """The one that the kernels use: the fastest that this CPU has, unless GPT_STATIC_ISA names another."""
     supported = supported_instruction_sets()
-    wanted = os.environ.get(ISA_VARIABLE) or supported[0]
+    # AVX512-BF16 multiplies twice as fast as fp32 on AMD's cores, but half as fast on Intel's.
+    fastest = next(name for name in supported if name != "avx512_bf16" or machine.is_amd())
+    wanted = os.environ.get(ISA_VARIABLE) or fastest
     if wanted not in supported:
         cause = "this CPU lacks that instruction set" if wanted in INSTRUCTION_SETS else "no such instruction set"
         raise InputError(f"{ISA_VARIABLE}={wanted}: {cause}. Unset it, or choose from {', '.join(supported)}.")

@@ -28,7 +28,7 @@ class Parameter:
     shape: tuple[int, ...]
     """The global shape, whatever the layout."""
     role: Literal["embedding", "linear", "norm"]
-    """Under AMP, a segment gets a linear layer's in 16 bits, a norm's in fp32, and a table like the residual stream."""
+    """It decides the type that a segment gets it in under AMP: see `Precision.of_weight`."""
     mean: float = 0.0
     std: float = 0.0
     split_axis: int | None = None

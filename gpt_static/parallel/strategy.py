@@ -19,7 +19,11 @@ class Precision:
     compute: str = "float32"
     """Matrix products and attention."""
     storage: str = "float32"
-    """The weights that programs read, and the residual stream."""
+    """The residual stream, and the tables that are looked up into it."""
+
+    def of_weight(self, role: str, *, in_head: bool) -> str:
+        """The type in which a segment reads a parameter. The head multiplies by its table."""
+        return "float32" if role == "norm" else self.compute if role == "linear" or in_head else self.storage
 
     def __str__(self) -> str:
         return self.compute if self.compute == "float32" else f"{self.compute} O{1 + (self.storage != 'float32')}"

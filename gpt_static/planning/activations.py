@@ -38,8 +38,9 @@ class Activations:
         if not self.stage.is_last:
             return 0
         work, choice = self.workload, self.choice
-        in_runs = work.fused and work.compute_bytes == 4 and choice.layout.mp == 1 and choice.sharding_level < 2
-        logits = self._logits * min(self._tokens, FUSED_HEAD_ROWS) // self._tokens if in_runs else 2 * self._logits
+        in_runs = work.fused and choice.layout.mp == 1 and choice.sharding_level < 2
+        run = self._logits // self._tokens * min(self._tokens, FUSED_HEAD_ROWS) * work.compute_bytes // 4
+        logits = run if in_runs else 2 * self._logits
         return 3 * self._whole_stream + logits + self._weight_copies(self.stage.words)
 
     @property
@@ -51,7 +52,7 @@ class Activations:
     def update(self) -> int:
         """The largest bucket, on its way to or from the other shards."""
         work, largest = self.workload, max(self.stage.block, self.stage.words)
-        publishes = self.choice.sharding_level in (1, 2) or work.storage_bytes == 2
+        publishes = self.choice.sharding_level in (1, 2)
         return largest * max(work.storage_bytes * publishes, 0 if work.fused else 4 // self.choice.layout.sharding)
 
     @property
@@ -96,10 +97,9 @@ class Activations:
         return kept + self._scores * (4 + dropout + work.compute_bytes * (dropout or work.compute_bytes == 2))
 
     def _weight_copies(self, size: int) -> int:
-        """For a segment with matrices of `size` elements: cast or gathered weights, and gradients not yet summed."""
+        """For a segment with matrices of `size` elements: gathered weights, and gradients not yet summed."""
         work, choice = self.workload, self.choice
-        copied = choice.sharding_level == 3 or work.compute_bytes != work.storage_bytes
-        weights = size * work.compute_bytes * copied
+        weights = size * work.compute_bytes * (choice.sharding_level == 3)
         if choice.sharding_level >= 2:  # Each gradient, their concatenation, and its shard.
             return weights + 8 * size + 4 * size // choice.layout.sharding
-        return weights + (0 if work.fused and work.compute_bytes == 4 else 4 * size)
+        return weights + (0 if work.fused else 4 * size)

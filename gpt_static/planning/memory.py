@@ -43,12 +43,13 @@ def peak_memory(workload: Workload, choice: Choice) -> MemoryEstimate:
 
 
 def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> MemoryEstimate:
-    layout, level, storage = choice.layout, choice.sharding_level, workload.storage_bytes
+    layout, level = choice.layout, choice.sharding_level
     matrices, shards = stage.matrices, layout.sharding
-    weights = 4 * matrices // shards if level == 3 else storage * matrices
-    weights += storage * stage.biases + 4 * stage.norms
+    wide, narrow = workload.matrix_copies(stage)
+    weights = (4 * wide + 2 * narrow) // (shards if level == 3 else 1)
+    weights += workload.compute_bytes * stage.biases + 4 * stage.norms
     gradients = 4 * matrices // (shards if level >= 2 else 1) + 4 * stage.vectors
-    masters = 0 if storage == 4 else stage.biases + matrices * (level < 3)
+    masters = matrices - wide + stage.biases * (workload.compute_bytes == 2)
     optimizer = 4 * (stage.state + masters) // shards
 
     held, direct = Activations(workload, choice, stage), _direct_gradients(choice, stage)

@@ -44,6 +44,10 @@ class Stage:
     """The vocabulary table, or 0 on a stage without it."""
     tables: int
     """All embedding tables, with that one."""
+    looked_up: int
+    """Those that the embedding reads."""
+    scored: int
+    """Those that the head reads. A tied table may be both."""
     biases: int
     norms: int
     state: int
@@ -74,7 +78,7 @@ class Workload:
 
     @property
     def storage_bytes(self) -> int:
-        """Of an element of the residual stream, and of the weights that programs read."""
+        """Of an element of the residual stream, and of the tables that are looked up into it."""
         return 2 if self.hardware.use_amp and self.hardware.amp_level == "O2" else 4
 
     @property
@@ -86,6 +90,12 @@ class Workload:
         """As `Device.has_flash_attention`, for a GPU of compute capability 8.0."""
         size = self.model.config.head_size
         return (self.hardware.use_amp and size <= 256 and size % 8 == 0) if self.gpu else self.fused
+
+    def matrix_copies(self, stage: Stage) -> tuple[int, int]:
+        """The elements of the stage's matrices that programs read in fp32, and those that they read in 16 bits."""
+        if self.compute_bytes == self.storage_bytes:
+            return (stage.matrices, 0) if self.compute_bytes == 4 else (0, stage.matrices)
+        return stage.looked_up, stage.blocks + stage.scored
 
     def stages(self, layout: Layout) -> list[Stage]:
         """Kept, because a search asks for each many times."""
@@ -115,7 +125,9 @@ def _stages(model: Model, optimizer: Optimizer, pp: int, mp: int, chunks: int) -
         biases = sum(_local_size(each, mp) for each in held if each.is_vector and each.role != "norm")
         norms = sum(_local_size(each, mp) for each in held if each.is_vector and each.role == "norm")
         state = sum(_local_size(each, mp) * len(optimizer.state(each)) for each in held)
-        counts = max(sizes), sum(sizes), words, sum(matrices(ends)), biases, norms, state
+        looked_up = sum(matrices(model.embedding.parameters)) * (index == 0)
+        scored = sum(matrices(model.head.parameters)) * is_last
+        counts = max(sizes), sum(sizes), words, sum(matrices(ends)), looked_up, scored, biases, norms, state
         stages.append(Stage(index, is_last, len(blocks), *counts))
     return stages
 

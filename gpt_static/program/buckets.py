@@ -51,8 +51,8 @@ class Bucket:
 
     name: str
     slots: tuple[Slot, ...]
-    dtype: str
-    """Of the weights that programs read."""
+    dtypes: tuple[str, ...]
+    """In which programs read the weights. Each has a copy, which is made once a step."""
     tied: bool
     ring: Ring
     level: int
@@ -79,10 +79,9 @@ class Bucket:
     def size(self) -> int:
         return self.shard_size * self.ring.size
 
-    @property
-    def weights(self) -> Variable:
-        """What forward and backward read. It does not exist at level 3."""
-        return Variable(f"{self.name}@weights", (self.size,), self.dtype)
+    def weights(self, dtype: str) -> Variable:
+        """What forward and backward read, or at level 3 gather."""
+        return Variable(f"{self.name}@{dtype}", (self.size if self.level < 3 else self.shard_size,), dtype)
 
     @property
     def gradient(self) -> Variable:
@@ -104,15 +103,16 @@ class Bucket:
 
     @property
     def master_is_view(self) -> bool:
-        return self.level < 3 and self.dtype == "float32"
+        return "float32" in self.dtypes
 
     @property
-    def needs_publishing(self) -> bool:
-        """Whether `weights` must be rebuilt from the master shards after they change."""
-        return self.level < 3 and (self.ring.size > 1 or not self.master_is_view)
+    def published(self) -> list[Variable]:
+        """The `weights` that must be rebuilt from the master shards after they change."""
+        gathered = self.level < 3 and self.ring.size > 1
+        return [self.weights(dtype) for dtype in self.dtypes if gathered or dtype != "float32"]
 
-    def weight_of(self, slot: Slot) -> Variable:
-        return Variable(slot.parameter.name, slot.box.shape, self.dtype)
+    def weight_of(self, slot: Slot, dtype: str) -> Variable:
+        return Variable(slot.parameter.name + ("" if dtype == self.dtypes[0] else f"@{dtype}"), slot.box.shape, dtype)
 
     def gradient_of(self, slot: Slot) -> Variable:
         return Variable(f"{slot.parameter.name}@gradient", slot.box.shape)
@@ -123,17 +123,21 @@ class Bucket:
 
     def buffers(self) -> list[Variable]:
         """The variables that own memory."""
-        owned = {self.weights: self.level < 3, self.master: not self.master_is_view, self.gradient: self.sums_gradients}
-        return [*(variable for variable, exists in owned.items() if exists), *self.state]
+        owned = {self.master: not self.master_is_view, self.gradient: self.sums_gradients}
+        return [
+            *map(self.weights, self.dtypes),
+            *(variable for variable, exists in owned.items() if exists),
+            *self.state,
+        ]
 
     def views(self) -> Iterator[View]:
         if self.master_is_view:
-            yield View(self.master, self.weights, self.ring.rank * self.shard_size)
+            yield View(self.master, self.weights("float32"), self.ring.rank * self.shard_size * (self.level < 3))
         if self.level == 1:
             yield View(self.gradient_shard, self.gradient, self.ring.rank * self.shard_size)
         for slot in self.slots:
             if self.level < 3:
-                yield View(self.weight_of(slot), self.weights, slot.start)
+                yield from (View(self.weight_of(slot, each), self.weights(each), slot.start) for each in self.dtypes)
             if not self.sums_gradients:
                 for variable, buffer in zip(self.state_of(slot), (self.master, *self.state), strict=True):
                     yield View(variable, buffer, slot.start)
@@ -155,8 +159,10 @@ def make_buckets(
 ) -> list[Bucket]:
     """Each segment's matrices form a bucket. Vectors are too small for that: the whole stage's go together."""
     groups: dict[tuple[str, object], dict[Parameter, None]] = {}
+    dtypes: dict[Parameter, dict[str, None]] = {}
     for segment in segments:
         for each in segment.parameters:
+            dtypes.setdefault(each, {})[strategy.precision.of_weight(each.role, in_head=segment is model.head)] = None
             owner = "tied" if each in model.tied else each.role if each.is_vector else segment.name
             traits = each.role, each.is_vector, each.decays, each.hidden_matrix, each.partial_gradient
             name = f"{owner}.{'whole' if each.split_axis is None else 'split'}"
@@ -170,14 +176,14 @@ def make_buckets(
         for parameter in members:
             slots.append(Slot(parameter, _local_box(parameter, rings.model), slots[-1].stop if slots else 0))
         first = slots[0].parameter
-        dtype = "float32" if first.role == "norm" else strategy.precision.storage
+        copies = tuple(dict.fromkeys(dtype for each in members for dtype in dtypes[each]))
         level = min(strategy.sharding_level, 1) if first.is_vector else strategy.sharding_level
         alone = strategy.layout.replicas == strategy.layout.micro_batches == 1
         direct = alone and first.hidden_matrix and first.split_axis is not None and first not in model.tied
         unique = f"{name}.{names[name]}" if names[name] > 1 else name
         kinds = optimizer.state(first)
         buckets.append(
-            Bucket(unique, tuple(slots), dtype, first in model.tied, rings.sharding, level, kinds, not direct)
+            Bucket(unique, tuple(slots), copies, first in model.tied, rings.sharding, level, kinds, not direct)
         )
     return buckets
 

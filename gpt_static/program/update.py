@@ -63,9 +63,9 @@ def report_loss(graph: Graph, placement: Placement) -> None:
 
 def publish(graph: Graph, bucket: Bucket) -> None:
     """Bring the weights that forward reads up to date with every rank's master shard."""
-    if bucket.needs_publishing:
-        shard = ops.cast(graph.variable(bucket.master), bucket.dtype)
-        ops.store(graph.variable(bucket.weights), collectives.all_gather(shard, bucket.ring))
+    for weights in bucket.published:
+        shard = ops.cast(graph.variable(bucket.master), weights.dtype)
+        ops.store(graph.variable(weights), collectives.all_gather(shard, bucket.ring) if bucket.level < 3 else shard)
 
 
 def _stretches(graph: Graph, placement: Placement, bucket: Bucket, direct: Mapping[str, Value]) -> list[_Stretch]:

@@ -2,7 +2,7 @@
 
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.graph import Graph, Value
-from gpt_static.model.table import Parameter, Segment
+from gpt_static.model.table import Segment
 from gpt_static.program.buckets import Bucket
 from gpt_static.program.placement import Placement
 
@@ -11,21 +11,22 @@ class Weights:
     def __init__(self, graph: Graph, placement: Placement) -> None:
         self._graph = graph
         self._precision = placement.strategy.precision
+        self._head = placement.model.head
         self._places = {slot.parameter.name: (bucket, slot) for bucket in placement.buckets for slot in bucket.slots}
         self._waiting: dict[str, Value] = {}
         self.direct: dict[str, Value] = {}
         """The gradients of the parameters whose buckets do not sum them."""
 
     def fetch(self, segment: Segment) -> dict[str, Value]:
-        """The segment's weights in the types that it computes in. Gathered and cast copies live only while it runs."""
+        """The segment's weights in the types that it computes in. Gathered copies live only while it runs."""
         found: dict[str, Value] = {}
         for parameter in segment.parameters:
             bucket, slot = self._places[parameter.name]
+            dtype = self._precision.of_weight(parameter.role, in_head=segment is self._head)
             if bucket.level < 3:
-                stored = self._graph.variable(bucket.weight_of(slot))
-                found[parameter.name] = ops.cast(stored, self._dtype(parameter, bucket))
+                found[parameter.name] = self._graph.variable(bucket.weight_of(slot, dtype))
             elif parameter.name not in found:
-                found |= self._gather(bucket)
+                found |= self._gather(bucket, dtype)
         return found
 
     def deliver(self, name: str, gradient: Value) -> None:
@@ -36,7 +37,7 @@ class Weights:
         elif bucket.level < 2:
             ops.accumulate(self._graph.variable(bucket.gradient_of(slot)), gradient)
         else:
-            _hold(self._waiting, name, ops.reshape(gradient, [slot.box.size]))
+            _hold(self._waiting, name, ops.reshape(ops.cast(gradient, "float32"), [slot.box.size]))
 
     def flush(self) -> None:
         """End a segment's backward pass. From level 2, each rank keeps only its shard of the summed gradients."""
@@ -47,14 +48,11 @@ class Weights:
             shard = collectives.reduce_scatter(ops.concat(parts + padding, 0), bucket.ring)
             ops.accumulate(self._graph.variable(bucket.gradient), shard)
 
-    def _gather(self, bucket: Bucket) -> dict[str, Value]:
-        shard = ops.cast(self._graph.variable(bucket.master), self._dtype(bucket.typical, bucket))
+    def _gather(self, bucket: Bucket, dtype: str) -> dict[str, Value]:
+        shard = self._graph.variable(bucket.weights(dtype))
         parts = ops.split(collectives.all_gather(shard, bucket.ring), _sizes(bucket), 0)
         pairs = zip(bucket.slots, parts, strict=False)
         return {slot.parameter.name: ops.reshape(part, slot.box.shape) for slot, part in pairs}
-
-    def _dtype(self, parameter: Parameter, bucket: Bucket) -> str:
-        return self._precision.compute if parameter.role == "linear" else bucket.dtype
 
 
 def _hold(held: dict[str, Value], name: str, gradient: Value) -> None:

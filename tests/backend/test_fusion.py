@@ -38,7 +38,7 @@ class Bench:
         return self.graph.data(name, values.shape, values.dtype.name, on_host=True)
 
     def keep(self, name, value):
-        ops.store(self.variable(name, *value.shape), _C_ops.assign(value))
+        ops.store(self.variable(name, *value.shape), _C_ops.assign(ops.cast(_C_ops.assign(value), "float32")))
 
     def run(self, fuse=True):
         """The variables after one run."""
@@ -197,21 +197,39 @@ def test_attention_is_left_alone_when_its_keys_have_another_reader(bench):
     assert_close(after["k"], bench.before["qkv"].reshape(BATCH, SEQ, KV_HEADS, 3, HEAD_SIZE)[..., 1, :])
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_casts_are_done_by_their_neighbours(bench, dtype):
+    with bench.graph.job("step"):
+        x, y = (ops.cast(bench.variable(name, 53, 801), dtype) for name in "xy")
+        bench.keep("product", ops.cast(ops.matmul(x, y, transpose_y=True), "float32"))
+        ops.store(bench.variable("copy", 53, 801), x)
+    after, before = bench.run(), bench.before
+    assert bench.fused == ["wide_matmul", "store_cast_"]
+    assert_close(after["product"], before["x"] @ before["y"].T)
+    np.testing.assert_array_equal(after["copy"], before["x"])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [3, 701])
-def test_vocabulary_head(bench, rows):
-    labels = np.random.default_rng(0).integers(0, 131, (rows, 1))
+def test_vocabulary_head(bench, rows, dtype):
+    random = np.random.default_rng(0)
+    labels = random.integers(0, 131, (rows, 1))
     labels[1] = ops.IGNORE_INDEX
     with bench.graph.job("step"):
-        x, table, dy = bench.variable("x", rows, 19), bench.variable("table", 131, 19), bench.variable("dy", rows, 1)
-        ids = bench.data("labels", labels)
-        back_propagate(
-            bench, lambda: ops.cross_entropy(ops.matmul(x, table, transpose_y=True), ids), x, {"table": table}, dy
-        )
+        # Small whole numbers, so that 16-bit logits are exact.
+        draws = (("x", rows, random.integers(-2, 3, (rows, 19))), ("table", 131, random.integers(-2, 3, (131, 19))))
+        x, table = (ops.cast(bench.variable(name, size, 19, values=values), dtype) for name, size, values in draws)
+        ids, dy = bench.data("labels", labels), bench.variable("dy", rows, 1)
+
+        def forward():
+            return ops.cross_entropy(ops.cast(ops.matmul(x, table, transpose_y=True), "float32"), ids)
+
+        back_propagate(bench, forward, x, {"table": table}, dy)
     after, before = bench.run(), bench.before
     assert bench.fused == ["vocabulary_head_"]
     weights, targets = np.exp(before["x"] @ before["table"].T), labels == np.arange(131)
     softmax, counted = weights / weights.sum(1, keepdims=True), labels >= 0
     dlogits = (softmax - targets) * before["dy"] * counted
     assert_close(after["y"], -(np.log(softmax) * targets).sum(1, keepdims=True))
-    assert_close(after["dx"], dlogits @ before["table"])
-    assert_close(after["dtable"], before["dtable"] + dlogits.T @ before["x"])
+    assert_close(after["dx"], dlogits @ before["table"], dtype)
+    assert_close(after["dtable"], before["dtable"] + dlogits.T @ before["x"], dtype)

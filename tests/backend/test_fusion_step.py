@@ -20,19 +20,19 @@ from tests.backend.oracles import assert_close
 SEQ = 17
 
 
-def train(recompute):
+def train(recompute=False, micro_batches=2, **precision):
     """Two steps, with dropout. Returns the program's text, the reports, and the weights and moments."""
     model, device, layout = (
         GPT(67, 36, 2, 3, 100, 20).build(),
         Device("cpu"),
-        Layout(micro_batch_size=3, micro_batches=2),
+        Layout(micro_batch_size=3, micro_batches=micro_batches),
     )
-    strategy = make_strategy(layout, ParallelOptions(use_recompute=recompute), DeviceOptions(), device)
+    strategy = make_strategy(layout, ParallelOptions(use_recompute=recompute), DeviceOptions(**precision), device)
     # With a tiny epsilon, Adam would blow up the rounding noise in gradients that are zero.
     optimizer = OptimizerOptions(grad_clip=0.5, weight_decay=0.1, adam_epsilon=1e-2)
     engine = Engine(Placement(model, AdamW(optimizer), SEQ, strategy, Topology(layout).rings(0), device), seed=1)
     engine.load(RandomWeights(model, 1))
-    batch = make_batch(np.random.default_rng(0).integers(0, 67, (6, SEQ + 1)), [5], 67)
+    batch = make_batch(np.random.default_rng(0).integers(0, 67, (3 * micro_batches, SEQ + 1)), [5], 67)
     reports = [engine.train(batch, StepSettings(step, step, 0.01))[:3] for step in (1, 2)]
     return engine.describe()["main_program"], reports, [piece.values for piece in engine.state.pieces()]
 
@@ -58,3 +58,19 @@ def test_fusion_finds_every_pattern_and_keeps_the_meaning(monkeypatch, recompute
     np.testing.assert_allclose(reports, plain_reports, rtol=1e-6)
     for found, expected in zip(state, plain_state, strict=True):
         assert_close(found, expected)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_amp_keeps_the_fused_head_and_casts_weights_only_in_the_update(monkeypatch, level, micro_batches):
+    amp = {"micro_batches": micro_batches, "use_amp": True, "amp_level": level}
+    text, reports, _ = train(**amp)
+    passes, update = text.split("// job: update")
+    assert '"custom_op.vocabulary_head_"' in passes and '"custom_op.store_cast_"' in update
+    # Weight gradients that no buffer sums, and gradients on their way to an fp32 stream.
+    assert passes.count('"custom_op.wide_matmul"') == 8 * (micro_batches == 1) + 4 * (level == "O1")
+    # Only the residual stream of O1 changes its type. Nothing else has its shape.
+    casts = [line for line in passes.splitlines() if '"pd_op.cast"' in line]
+    assert all(f"<{3 * SEQ}x36x" in line for line in casts) and bool(casts) == (level == "O1")
+    monkeypatch.setattr(fusion, "fuse", lambda program: None)
+    np.testing.assert_allclose(reports, train(**amp)[1], rtol=2**-8)

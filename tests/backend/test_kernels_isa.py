@@ -7,10 +7,19 @@ from pathlib import Path
 
 import pytest
 
+from gpt_static import machine
 from gpt_static.backend import kernels
 from gpt_static.errors import InputError
+from tests.backend import instruction_model
 
 HERE = Path(__file__).parent
+
+
+def run_tests(names, environment, *options):
+    files = [HERE / f"test_{name}.py" for name in names]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options, *files]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.slow
@@ -20,11 +29,18 @@ def test_kernel_tests_pass_on(name):
         pytest.skip(f"this CPU lacks {name}")
     if name == kernels.instruction_set():
         pytest.skip(f"the other tests of this run use {name}")
-    files = [HERE / f"test_{name}.py" for name in ("kernels", "kernels_attention", "kernels_llama", "fusion")]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
-    environment = os.environ | {kernels.ISA_VARIABLE: name}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
-    assert done.returncode == 0, done.stdout + done.stderr
+    names = ("kernels", "kernels_attention", "kernels_bfloat16", "kernels_llama", "fusion")
+    run_tests(names, {kernels.ISA_VARIABLE: name})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", instruction_model.TABLES)
+def test_bfloat16_tests_pass_on_a_model_of(name, tmp_path):
+    if name in kernels.supported_instruction_sets():
+        pytest.skip(f"this CPU has {name} itself")
+    environment = {instruction_model.VARIABLE: str(instruction_model.build(name, tmp_path))}
+    names = ("kernels", "kernels_attention", "kernels_bfloat16", "fusion", "fusion_step")
+    run_tests(names, environment, "-k", "bfloat16 or amp", "-p", "tests.backend.instruction_model.plugin")
 
 
 @pytest.fixture
@@ -41,6 +57,15 @@ def choose(monkeypatch):
 
 def test_the_fastest_is_the_default_and_the_variable_overrides_it(choose):
     assert [choose(""), choose("portable")] == ["avx2", "portable"]
+
+
+@pytest.mark.parametrize(
+    ("first", "amd", "chosen"), [(0, False, "amx"), (1, False, "avx512"), (1, True, "avx512_bf16")]
+)
+def test_bfloat16_vector_instructions_are_left_out_where_they_are_slower(choose, monkeypatch, first, amd, chosen):
+    monkeypatch.setattr(kernels, "supported_instruction_sets", lambda: kernels.INSTRUCTION_SETS[first:])
+    monkeypatch.setattr(machine, "is_amd", lambda: amd)
+    assert [choose(""), choose("avx512_bf16")] == [chosen, "avx512_bf16"]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("avx512", "this CPU lacks"), ("sse9", "no such instruction set")])

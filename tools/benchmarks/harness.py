@@ -39,6 +39,14 @@ SHAPES = {
 }
 
 
+def cpu_name() -> str:
+    """A virtual machine may hide the model's name, so its numbers and our instruction set are given too."""
+    cpu = dict(map(str.strip, line.split(":", 1)) for line in Path("/proc/cpuinfo").read_text().splitlines() if line)
+    ask = "from gpt_static.backend import kernels; print(kernels.instruction_set())"
+    used = subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True, check=True).stdout.strip()
+    return f"{cpu.get('model name')} (family {cpu.get('cpu family')}, model {cpu.get('model')}), {used} kernels"
+
+
 def write_inputs(shape: Shape, folder: Path) -> None:
     """A config.json, and a million random tokens."""
     folder.mkdir(parents=True, exist_ok=True)

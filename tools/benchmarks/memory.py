@@ -7,19 +7,20 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from harness import Shape, Trainer, our_command, write_inputs
+from harness import Shape, Trainer, cpu_name, our_command, write_inputs
 
 ACTIVATION_HEAVY = Shape(12, 128, 4, 512, 8, 256)
 WEIGHT_HEAVY = Shape(12, 768, 12, 16, 1, 1024)
-CASES: Mapping[str, tuple[Shape, list[dict[str, int]]]] = {
+CASES: Mapping[str, tuple[Shape, list[dict[str, int | str]]]] = {
     "recompute": (ACTIVATION_HEAVY, [{}, {"use_recompute": 1}]),
+    "amp": (ACTIVATION_HEAVY, [{}, *({"use_amp": 1, "amp_level": level} for level in ("O1", "O2"))]),
     "sharding": (WEIGHT_HEAVY, [{}, *({"sharding_degree": 4, "sharding_stage": stage} for stage in (1, 2, 3))]),
     "sequence": (ACTIVATION_HEAVY, [{"mp_degree": 2}, {"mp_degree": 2, "sequence_parallel": 1}]),
     "pipeline": (ACTIVATION_HEAVY, [{"pp_degree": 2, "global_batch_size": 8 * count} for count in (4, 16)]),
 }
 
 
-def peak_megabytes(shape: Shape, flags: Mapping[str, int]) -> float:
+def peak_megabytes(shape: Shape, flags: Mapping[str, int | str]) -> float:
     """Of the largest worker, after two steps."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -28,7 +29,7 @@ def peak_megabytes(shape: Shape, flags: Mapping[str, int]) -> float:
             return trainer.peak_bytes() / 1e6
 
 
-def above_bare(shape: Shape, flags: Mapping[str, int]) -> float:
+def above_bare(shape: Shape, flags: Mapping[str, int | str]) -> float:
     degrees = {name: value for name, value in flags.items() if name.endswith("_degree")}
     bare = replace(shape, layers=4, hidden=shape.heads, seq_len=2, batch=1, vocabulary=8)
     return peak_megabytes(shape, flags) - peak_megabytes(bare, degrees)
@@ -37,6 +38,7 @@ def above_bare(shape: Shape, flags: Mapping[str, int]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    print(cpu_name())
     print("| Shape | Flags | MB above the bare process | Share of the first |\n|---|---|---|---|")
     for name in parser.parse_args().cases:
         shape, variants = CASES[name]

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import SHAPES, our_command, speedup, started, take_turns, write_inputs
+from harness import SHAPES, cpu_name, our_command, speedup, started, take_turns, write_inputs
 
 
 def compare(name: str, folder: Path, rounds: int, seconds: float) -> str:
@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="The least length of a turn.")
     flags = parser.parse_args()
+    print(cpu_name())
     print("| Shape | ms: ours / eager / compiled | Against the faster | Peak MB | First step, s |")
     print("|---|---|---|---|---|", flush=True)
     for name in flags.shapes:

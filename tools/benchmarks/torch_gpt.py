@@ -64,7 +64,8 @@ def train(rank: int, flags: argparse.Namespace, rendezvous: str) -> None:
         for remaining in reversed(range(flags.micro_batches)):
             window = torch.randint(shape.vocabulary, (shape.batch, shape.seq_len + 1))
             with model.no_sync() if remaining and flags.workers > 1 else contextlib.nullcontext():
-                loss = forward(window[:, :-1].contiguous(), window[:, 1:].contiguous())
+                with torch.autocast("cpu", torch.bfloat16, enabled=flags.autocast):
+                    loss = forward(window[:, :-1].contiguous(), window[:, 1:].contiguous())
                 loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
@@ -77,6 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--autocast", action="store_true", help="To bfloat16.")
     parser.add_argument("--workers", type=int, default=1, help="Above 1: DDP over Gloo, with one thread each.")
     parser.add_argument("--micro_batches", type=int, default=1, help="For each worker.")
     flags = parser.parse_args()

@@ -25,7 +25,7 @@ Tensors matmul_bias(const Tensor& x, const Tensor& w, const Tensor& bias, bool t
   const Tensor y = empty({gemm.m, gemm.n}, x.dtype());
   gemm.bias = reading(dense(bias));
   gemm.c = writing(dense(y));
-  kernels().gemm(gemm);
+  run_gemm(gemm);
   return {y};
 }
 
@@ -35,13 +35,34 @@ Shapes matmul_bias_shapes(const Shape& x, const Shape& w, const Shape&, bool tra
 
 Types matmul_bias_types(DataType x, DataType, DataType) { return {x}; }
 
+// a b, in fp32 whatever their type
+Tensors wide_matmul(const Tensor& a, const Tensor& b, bool transpose_a, bool transpose_b) {
+  Gemm gemm = gemm_of(dense(a), dense(b), transpose_a, transpose_b);
+  const Tensor c = empty({gemm.m, gemm.n}, DataType::FLOAT32);
+  gemm.c = writing(dense(c));
+  run_gemm(gemm);
+  return {c};
+}
+
+Shapes wide_matmul_shapes(const Shape& a, const Shape& b, bool transpose_a, bool transpose_b) {
+  return {{a[transpose_a], b[!transpose_b]}};
+}
+
+Types wide_matmul_types(DataType, DataType) { return {DataType::FLOAT32}; }
+
+// target = x, in the target's type
+void store_cast(Tensor& target, const Tensor& x) {
+  require(target.shape() == x.shape(), "a tensor is stored in one of another shape");
+  kernels().convert(x.numel(), reading(dense(x)), writing(dense(target)));
+}
+
 // total += a b
 void add_matmul(Tensor& total, const Tensor& a, const Tensor& b, bool transpose_a, bool transpose_b) {
   Gemm gemm = gemm_of(dense(a), dense(b), transpose_a, transpose_b);
   require(total.shape() == Shape{gemm.m, gemm.n}, "a product is added to a tensor of another shape");
   gemm.c = writing(dense(total));
   gemm.accumulate = true;
-  kernels().gemm(gemm);
+  run_gemm(gemm);
 }
 
 // total += the sum of the rows of x
@@ -84,23 +105,19 @@ Tensors vocabulary_head(const Tensor& x, const Tensor& table, const Tensor& labe
   require(std::all_of(ids, ids + rows, [=](int64_t id) { return id == ignored || (id >= 0 && id < classes); }),
           "a label lies outside the vocabulary");
   const int64_t runs = (rows + most_rows - 1) / most_rows, run = (rows + runs - 1) / runs;
-  Tensor loss = empty(labels.shape(), DataType::FLOAT32), dx = empty(x.shape(), DataType::FLOAT32);
-  Tensor scratch = empty({run, classes}, DataType::FLOAT32);
-  float* logits = scratch.data<float>();
-  const auto product = [](int64_t m, int64_t n, int64_t k, const float* a, bool transpose_a, const float* b,
-                          bool transpose_b, float* c, bool accumulate) {
-    constexpr Dtype kType = Dtype::kFloat32;
-    kernels().gemm({m, n, k, {a, kType}, {b, kType}, {}, {c, kType}, transpose_a, transpose_b, accumulate});
-  };
+  require(x.dtype() == table.dtype(), "a vocabulary head's input and table differ in type");
+  Tensor loss = empty(labels.shape(), DataType::FLOAT32), dx = empty(x.shape(), x.dtype());
+  const Tensor scratch = empty({run, classes}, x.dtype());
+  const Output logits = writing(dense(scratch));
+  const Input words = reading(dense(table)), dlogits = reading(dense(scratch));
   for (int64_t first = 0; first < rows; first += run) {
-    const Labels part{std::min(run, rows - first), classes, ignored, ids + first};
-    const float* own = x.data<float>() + first * hidden;
-    product(part.rows, classes, hidden, own, false, table.data<float>(), true, logits, false);
-    kernels().cross_entropy(part, logits, logits, loss.data<float>() + first);
-    kernels().cross_entropy_grad(part, logits, dloss.data<float>() + first, logits);
-    product(part.rows, hidden, classes, logits, false, table.data<float>(), false, dx.data<float>() + first * hidden,
-            false);
-    product(classes, hidden, part.rows, logits, true, own, false, dtable.data<float>(), true);
+    const int64_t count = std::min(run, rows - first);
+    const Input own = advanced(reading(dense(x)), first * hidden);
+    run_gemm({count, classes, hidden, own, words, {}, logits, false, true});
+    kernels().cross_entropy_with_grad({count, classes, ignored, ids + first}, logits, dloss.data<float>() + first,
+                                      loss.data<float>() + first);
+    run_gemm({count, hidden, classes, dlogits, words, {}, advanced(writing(dense(dx)), first * hidden)});
+    run_gemm({classes, hidden, count, dlogits, own, {}, writing(dense(dtable)), true, false, true});
   }
   return {loss, dx};
 }
@@ -109,7 +126,7 @@ Shapes head_shapes(const Shapes& inputs, const std::vector<Shapes>&, const std::
   return {inputs[2], inputs[0]};
 }
 Types head_types(const Types& inputs, const std::vector<Types>&, const std::vector<paddle::any>&) {
-  return {inputs[0], inputs[0]};
+  return {DataType::FLOAT32, inputs[0]};
 }
 
 // AdamW on grad * grad_scale. With `clear`, grad is left zero, even if the update is skipped.
@@ -136,10 +153,8 @@ template <class Elements>
 void unpack(const AttentionProblem& problem, Elements packed, Heads<Elements>& q, Heads<Elements>& k,
             Heads<Elements>& v) {
   const int64_t group_stride = (problem.group_size + 2) * problem.head_size;
-  const int64_t head_bytes = problem.head_size * (packed.type == Dtype::kFloat32 ? 4 : 2);
   const auto from = [&](int64_t head) {
-    return Heads<Elements>{
-        {(char*)packed.data + head * head_bytes, packed.type}, problem.kv_heads * group_stride, group_stride};
+    return Heads<Elements>{advanced(packed, head * problem.head_size), problem.kv_heads * group_stride, group_stride};
   };
   q = from(0);
   k = from(problem.group_size);
@@ -179,7 +194,7 @@ Tensors packed_attention(const Tensor& qkv, const paddle::optional<Tensor>& seed
   args.out = writing(dense(out));
   args.log_sum = log_sum.data<float>();
   args.log_sum_stride = seq;
-  kernels().attention(args);
+  run_attention(args);
   return {out, log_sum, saved};
 }
 
@@ -193,7 +208,7 @@ Tensors packed_attention_backward(const Tensor& qkv, const Tensor& out, const Te
   seed_attention(args.problem, dropout, &dense(seed));
   const Tensor dqkv = empty(qkv.shape(), qkv.dtype());
   unpack(args.problem, writing(dense(dqkv)), args.dq, args.dk, args.dv);
-  kernels().attention_grad(args);
+  run_attention_grad(args);
   return {dqkv};
 }
 
@@ -219,6 +234,20 @@ PD_BUILD_OP(matmul_bias)
     .SetKernelFn(PD_KERNEL(matmul_bias))
     .SetInferShapeFn(PD_INFER_SHAPE(matmul_bias_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(matmul_bias_types));
+
+PD_BUILD_OP(wide_matmul)
+    .Inputs({"A", "B"})
+    .Outputs({"C"})
+    .Attrs({"transpose_a: bool", "transpose_b: bool"})
+    .SetKernelFn(PD_KERNEL(wide_matmul))
+    .SetInferShapeFn(PD_INFER_SHAPE(wide_matmul_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(wide_matmul_types));
+
+PD_BUILD_OP(store_cast)
+    .Inputs({"Target", "X"})
+    .Outputs({"TargetOut"})
+    .SetInplaceMap({{"Target", "TargetOut"}})
+    .SetKernelFn(PD_KERNEL(store_cast));
 
 PD_BUILD_OP(add_matmul)
     .Inputs({"Total", "A", "B"})

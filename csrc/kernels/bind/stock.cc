@@ -26,6 +26,7 @@ void install_all() {
   ArenaAllocator::install();
   declare_16_bit_collectives();
   Replacement<matmul>::install("matmul");
+  Replacement<cast>::install("cast");
   Replacement<add>::install("add");
   Replacement<sum>::install("sum");
   Replacement<squared_l2_norm>::install("squared_l2_norm");

@@ -1,4 +1,4 @@
-// matmul, add, sum, squared_l2_norm and adamw, under Paddle's names and signatures.
+// matmul, cast, add, sum, squared_l2_norm and adamw, under Paddle's names and signatures.
 #pragma once
 
 #include "registry.h"
@@ -16,7 +16,14 @@ inline void matmul(const Context& context, const DenseTensor& x, const DenseTens
   matrix.Resize({x.numel() / last_size(x), last_size(x)});
   Gemm gemm = gemm_of(matrix, y, transpose_x, transpose_y);
   gemm.c = allocate(context, out, x.dtype());
-  kernels().gemm(gemm);
+  run_gemm(gemm);
+}
+
+inline void cast(const Context& context, const DenseTensor& x, DataType type, DenseTensor* out) {
+  if (!is_float(type) || type == x.dtype() || x.numel() == 0 || out->IsSharedWith(x)) {
+    return Replacement<cast>::call_stock(x.dtype(), context, x, type, out);
+  }
+  kernels().convert(x.numel(), reading(x), allocate(context, out, type));
 }
 
 inline void add(const Context& context, const DenseTensor& x, const DenseTensor& y, DenseTensor* out) {

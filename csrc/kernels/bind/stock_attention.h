@@ -49,7 +49,7 @@ inline void flash_attn(const Context& context, const DenseTensor& q, const Dense
     saved[0] = args.problem.seed;
     saved[1] = args.problem.offset;
   }
-  kernels().attention(args);
+  run_attention(args);
 }
 
 inline void flash_attn_grad(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
@@ -66,7 +66,7 @@ inline void flash_attn_grad(const Context& context, const DenseTensor& q, const 
   args.dq = heads_of(allocate(context, dq, q.dtype()), q.dims(), kv_heads);
   args.dk = heads_of(allocate(context, dk, k.dtype()), k.dims(), kv_heads);
   args.dv = heads_of(allocate(context, dv, v.dtype()), v.dims(), kv_heads);
-  kernels().attention_grad(args);
+  run_attention_grad(args);
 }
 
 }  // namespace gpt_static::stock

@@ -39,6 +39,12 @@ inline Input reading(const DenseTensor& tensor) {
 // `tensor` already has its memory.
 inline Output writing(DenseTensor& tensor) { return {tensor.numel() ? tensor.data() : nullptr, storage_of(tensor)}; }
 
+// An Input or Output, from its element `index` on.
+template <class Elements>
+Elements advanced(Elements elements, int64_t index) {
+  return {(char*)elements.data + index * (elements.type == Dtype::kFloat32 ? 4 : 2), elements.type};
+}
+
 inline double scalar_of(const DenseTensor& tensor) {
   require(tensor.numel() == 1, "a scalar input must have one element");
   return tensor.dtype() == DataType::FLOAT64 ? *tensor.data<double>() : *tensor.data<float>();

@@ -34,7 +34,7 @@ ALWAYS_INLINE void store_narrow(void* to, Narrow v, int lanes) {
 ALWAYS_INLINE Shorts to_bfloat16(Vec v) {
   const Bits bits = (Bits)v, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   // Rounding could carry a NaN over into infinity or zero.
-  return __builtin_convertvector(v != v ? Bits{} + 0x7fc0 : nearest_even, Shorts);
+  return to_shorts(v != v ? Bits{} + 0x7fc0 : nearest_even);
 }
 
 ALWAYS_INLINE Vec load(Input from, int64_t index, int lanes = kLanes) {
@@ -62,59 +62,22 @@ inline Output operator+(Output x, int64_t elements) {
   return {static_cast<char*>(x.data) + elements * element_bytes(x.type), x.type};
 }
 
-// Copies [rows, columns] into fp32 scratch, filling each row's last vector with zeros.
-OUT_OF_LINE void widen(int64_t rows, int64_t columns, Input from, int64_t from_stride, float* to, int64_t to_stride) {
-  if (from.type == Dtype::kFloat32 && columns % kLanes == 0) {
-    // Rows are short, so the tests that the general loop makes for each vector would cost more than the copy.
-    for (const float* first = static_cast<const float*>(from.data); rows > 0; --rows) {
-      for (int64_t j = 0; j < columns; j += kLanes) store(to + j, load(first + j));
-      first += from_stride, to += to_stride;
-    }
-    return;
+// Reads a matrix of one dtype a vector at a time, free of the branch that `load` has.
+template <Dtype kType>
+struct Widened {
+  const void* data;
+  int64_t stride;
+  ALWAYS_INLINE Vec operator()(int64_t row, int64_t column, int lanes = kLanes) const {
+    return load(Input{data, kType}, row * stride + column, lanes);
   }
-  for (int64_t row = 0; row < rows; ++row) {
-    for_vectors(0, columns, [=](int64_t j, int lanes) {
-      store(to + row * to_stride + j, load(from, row * from_stride + j, lanes));
-    });
-  }
-}
+};
 
-// Copies [rows, columns] into fp32 scratch as [columns, rows], filling each new row's last vector with zeros.
-OUT_OF_LINE void widen_transposed(int64_t rows, int64_t columns, Input from, int64_t from_stride, float* to,
-                                  int64_t to_stride) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    const int64_t height = smaller(kLanes, rows - row);
-    int64_t column = 0;
-    Vec block[kLanes];
-    if (height == kLanes && from.type == Dtype::kFloat32) {
-      // Free of branches, this block stays in registers.
-      for (const float* first = static_cast<const float*>(from.data) + row * from_stride; column + kLanes <= columns;
-           column += kLanes) {
-        Vec whole[kLanes];
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) whole[i] = load(first + i * from_stride + column);
-        transpose(whole);
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) store(to + (column + i) * to_stride + row, whole[i]);
-      }
-    }
-    for_vectors(column, columns, [&](int64_t j, int lanes) {
-#pragma GCC unroll 1
-      for (int i = 0; i < kLanes; ++i) block[i] = i < height ? load(from, (row + i) * from_stride + j, lanes) : Vec{};
-      transpose(block);
-      for (int i = 0; i < lanes; ++i) store(to + (j + i) * to_stride + row, block[i]);
-    });
-  }
-}
-
-// Copies [rows, columns] out of fp32 scratch whose rows are whole vectors.
-OUT_OF_LINE void narrow(int64_t rows, int64_t columns, const float* from, int64_t from_stride, Output to,
-                        int64_t to_stride) {
-  for (int64_t row = 0; row < rows; ++row) {
-    for_vectors(0, columns, [=](int64_t j, int lanes) {
-      store(to, row * to_stride + j, load(from + row * from_stride + j), lanes);
-    });
-  }
+// body(reader) with the Widened of the matrix's dtype.
+template <class Body>
+ALWAYS_INLINE void with_widened(Input matrix, int64_t stride, Body body) {
+  if (matrix.type == Dtype::kFloat32) return body(Widened<Dtype::kFloat32>{matrix.data, stride});
+  if (matrix.type == Dtype::kBfloat16) return body(Widened<Dtype::kBfloat16>{matrix.data, stride});
+  body(Widened<Dtype::kFloat16>{matrix.data, stride});
 }
 
 inline void clear(float* data, int64_t count) { std::memset(data, 0, count * sizeof(float)); }

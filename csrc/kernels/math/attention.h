@@ -10,7 +10,7 @@ namespace {
 class AttentionForward {
  public:
   explicit AttentionForward(const Attention& args)
-      : args_(args), p_(args.problem), stride_(round_up(p_.head_size, kLanes)) {
+      : args_(args), p_(args.problem), stride_(round_up(p_.head_size, kLanes)), scale_(score_scale(p_)) {
     Carver memory{scratch(Scratch::kThread, 2 * p_.keys * stride_ + (2 * stride_ + kKeyBlock + 2) * kQueryBlock)};
     keys_ = memory.take(p_.keys * stride_);
     values_ = memory.take(p_.keys * stride_);
@@ -25,20 +25,23 @@ class AttentionForward {
   void load_head(int64_t sample, int64_t group) {
     widen(p_.keys, p_.head_size, first_key(p_, p_.k, sample, group), p_.k.token_stride, keys_, stride_);
     widen(p_.keys, p_.head_size, first_key(p_, p_.v, sample, group), p_.v.token_stride, values_, stride_);
+    to_words<Depth::kColumns>(keys_, p_.keys, p_.head_size, stride_, keys_);
+    to_words<Depth::kRows>(values_, p_.keys, p_.head_size, stride_, values_);
   }
 
   void attend(const QueryBlock& block) {
     widen_transposed(block.size, p_.head_size, first_query(p_, p_.q, block), p_.q.token_stride, queries_, kQueryBlock);
     for (int64_t query = 0; query < block.size; query += kLanes) {
-      scale_column(queries_ + query, splat(score_scale(p_)));
+      if (kScalesQueries) scale_column(queries_ + query, splat(scale_));
       store(peaks_ + query, splat(-kInfinity));
       store(totals_ + query, Vec{});
     }
+    to_words<Depth::kRows>(queries_, p_.head_size, block.size, kQueryBlock, queries_);
     for_key_blocks(p_, block, [&](const KeyBlock& keys) {
       dot_blocks(p_, block, keys, keys_, queries_, scores_);
       mask_future(p_, block, keys, scores_);
       for (int64_t query = keys.skipped; query < block.size; query += kLanes) advance_softmax(block, keys, query);
-      add_weighted_keys(p_, block, keys, values_, scores_, sums_);
+      add_weighted_keys(p_, block, keys, values_, words_by_keys(block, keys, scores_, scores_), sums_);
     });
     finish(block);
   }
@@ -52,18 +55,19 @@ class AttentionForward {
   // Turns the scores of one vector of queries into weights, and brings earlier sums to the new maximum.
   void advance_softmax(const QueryBlock& block, const KeyBlock keys, int64_t query) {
     float* scores = scores_ + query;
+    const float scale = scale_;
     const Vec old_peak = load(peaks_ + query);
     Vec peak = old_peak, total{};
     for (int64_t key = 0; key < keys.size; ++key) peak = larger(peak, load(scores + key * kQueryBlock));
     const DropoutMask mask = attention_mask(p_, block);
     const bool dropping = p_.dropout > 0;
     for (int64_t key = 0; key < keys.size; ++key) {
-      Vec weights = exponential(load(scores + key * kQueryBlock) - peak);
+      Vec weights = exponential(scaled_scores(load(scores + key * kQueryBlock) - peak, scale));
       total += weights;
       if (dropping) weights *= mask.factors((keys.begin + key) * p_.queries + block.begin + query);
       store(scores + key * kQueryBlock, weights);
     }
-    const Vec shrink = exponential(old_peak - peak);
+    const Vec shrink = exponential(scaled_scores(old_peak - peak, scale));
     store(peaks_ + query, peak);
     store(totals_ + query, load(totals_ + query) * shrink + total);
     if (keys.begin > 0) scale_column(sums_ + query, shrink);
@@ -79,12 +83,13 @@ class AttentionForward {
     if (!args_.log_sum) return;
     float* log_sum = args_.log_sum + head_index(p_, block) * args_.log_sum_stride + block.begin;
     for (int64_t query = 0; query < block.size; ++query)
-      log_sum[query] = peaks_[query] + __builtin_logf(totals_[query]);
+      log_sum[query] = scaled_scores(peaks_[query], scale_) + __builtin_logf(totals_[query]);
   }
 
   const Attention& args_;
   const AttentionProblem p_;
   const int64_t stride_;
+  const float scale_;
   float *keys_, *values_;   // [keys, stride]
   float *queries_, *sums_;  // [head_size, kQueryBlock]
   float* scores_;           // [kKeyBlock, kQueryBlock]
@@ -97,6 +102,7 @@ inline void attention(const Attention& args) {
   on_team(attention_elements(p), [&](int thread, int threads) {
     // Where heads do not share out evenly, threads take turns at the query blocks of each.
     const int64_t turns = heads % threads == 0 ? 1 : smaller(blocks, threads), pieces = heads * turns;
+    [[maybe_unused]] const MatrixUnit unit{};
     AttentionForward forward(args);
     for (int64_t piece = pieces * thread / threads; piece < pieces * (thread + 1) / threads; ++piece) {
       const int64_t sample = piece / turns / p.kv_heads, group = piece / turns % p.kv_heads;

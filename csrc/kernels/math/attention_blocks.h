@@ -4,7 +4,7 @@
 #pragma once
 
 #include "dropout.h"
-#include "tile.h"
+#include "product.h"
 
 namespace gpt_static {
 namespace {
@@ -23,12 +23,6 @@ struct QueryBlock {
 struct KeyBlock {
   int64_t begin, size, skipped;
   bool masked;
-};
-
-// Hands out consecutive pieces of one scratch buffer.
-struct Carver {
-  float* next;
-  float* take(int64_t count) { return (next += count) - count; }
 };
 
 inline int64_t head_index(const AttentionProblem& p, const QueryBlock& block) {
@@ -55,6 +49,14 @@ Heads<Elements> dense_heads(const AttentionProblem& p, Elements elements) {
 
 inline float score_scale(const AttentionProblem& p) { return 1 / __builtin_sqrt(p.head_size); }
 
+// Queries in fp32 are scaled before their products. In pairs that would round them again, so their scores are scaled.
+constexpr bool kScalesQueries = kPerWord == 1;
+
+template <class Scores>
+ALWAYS_INLINE Scores scaled_scores(Scores scores, float scale) {
+  return kScalesQueries ? scores : scores * scale;
+}
+
 inline int64_t attention_elements(const AttentionProblem& p) {
   return p.batch * p.kv_heads * p.group_size * p.queries * p.keys * p.head_size / kProductsPerElement;
 }
@@ -77,12 +79,13 @@ void for_key_blocks(const AttentionProblem& p, const QueryBlock& queries, Body b
 }
 
 // scores[key, query] = keys[key, :] . queries_transposed[:, query], for whole vectors of the queries not skipped.
+// Here and below, the factors are words.
 inline void dot_blocks(const AttentionProblem& p, const QueryBlock& queries, const KeyBlock& keys,
                        const float* all_keys, const float* queries_transposed, float* scores) {
   const int64_t stride = round_up(p.head_size, kLanes);
   multiply({keys.size,
             round_up(queries.size, kLanes) - keys.skipped,
-            p.head_size,
+            words_of(p.head_size),
             {all_keys + keys.begin * stride, stride, 1},
             {queries_transposed + keys.skipped, kQueryBlock},
             scores + keys.skipped,
@@ -95,12 +98,19 @@ inline void add_weighted_keys(const AttentionProblem& p, const QueryBlock& queri
   const int64_t stride = round_up(p.head_size, kLanes);
   multiply({p.head_size,
             round_up(queries.size, kLanes) - keys.skipped,
-            keys.size,
-            {all_values + keys.begin * stride, 1, stride},
+            words_of(keys.size),
+            {all_values + words_of(keys.begin) * stride, 1, stride},
             {weights + keys.skipped, kQueryBlock},
             sums + keys.skipped,
             kQueryBlock,
             keys.begin > 0});
+}
+
+// Makes a block of weights into the words that add_weighted_keys takes.
+inline const float* words_by_keys(const QueryBlock& queries, const KeyBlock& keys, const float* weights, float* room) {
+  const int64_t skipped = keys.skipped;
+  return to_words<Depth::kRows>(weights + skipped, keys.size, queries.size - skipped, kQueryBlock, room + skipped) -
+         skipped;
 }
 
 // Sets the scores of keys that lie in a query's future to minus infinity.

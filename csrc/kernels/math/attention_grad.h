@@ -10,10 +10,11 @@ namespace {
 class AttentionBackward {
  public:
   explicit AttentionBackward(const AttentionGrad& args)
-      : args_(args), p_(args.problem), stride_(round_up(p_.head_size, kLanes)) {
+      : args_(args), p_(args.problem), stride_(round_up(p_.head_size, kLanes)), scale_(score_scale(p_)) {
     const int64_t head = p_.keys * stride_, block = stride_ * kQueryBlock;
-    Carver memory{scratch(Scratch::kThread, 4 * head + 5 * block + (2 * kKeyBlock + 2) * kQueryBlock)};
+    Carver memory{scratch(Scratch::kThread, (3 + kPerWord) * head + 5 * block + (2 * kKeyBlock + 2) * kQueryBlock)};
     keys_ = memory.take(head);
+    keys_room_ = memory.take((kPerWord - 1) * head);
     values_ = memory.take(head);
     dkeys_ = memory.take(head);
     dvalues_ = memory.take(head);
@@ -31,6 +32,9 @@ class AttentionBackward {
   void run_head(int64_t sample, int64_t group) {
     widen(p_.keys, p_.head_size, first_key(p_, p_.k, sample, group), p_.k.token_stride, keys_, stride_);
     widen(p_.keys, p_.head_size, first_key(p_, p_.v, sample, group), p_.v.token_stride, values_, stride_);
+    keys_by_rows_ = to_words<Depth::kRows>(keys_, p_.keys, p_.head_size, stride_, keys_room_);
+    to_words<Depth::kColumns>(keys_, p_.keys, p_.head_size, stride_, keys_);
+    to_words<Depth::kColumns>(values_, p_.keys, p_.head_size, stride_, values_);
     clear(dkeys_, p_.keys * stride_);
     clear(dvalues_, p_.keys * stride_);
     for (int64_t member = 0; member < p_.group_size; ++member) {
@@ -38,6 +42,7 @@ class AttentionBackward {
         run_block({sample, group, member, begin, smaller(kQueryBlock, p_.queries - begin)});
       }
     }
+    if (!kScalesQueries) scale_vectors(dkeys_, p_.keys * stride_, scale_);
     store_head(dkeys_, args_.dk, sample, group);
     store_head(dvalues_, args_.dv, sample, group);
   }
@@ -56,20 +61,21 @@ class AttentionBackward {
       mask_future(p_, block, keys, weights_);
       for (int64_t query = keys.skipped; query < block.size; query += kLanes) softmax_grad(block, keys, query);
       add_weighted_queries(block, keys, weights_, dout_, dvalues_);
+      const float* dscores = words_by_keys(block, keys, dscores_, weights_);  // The weights are spent.
+      add_weighted_keys(p_, block, keys, keys_by_rows_, dscores, dqueries_transposed_);
       add_weighted_queries(block, keys, dscores_, queries_, dkeys_);
-      add_weighted_keys(p_, block, keys, keys_, dscores_, dqueries_transposed_);
     });
     if (!args_.dq.elements.data) return;
     float* rows = queries_;  // The queries are spent.
     widen_transposed(p_.head_size, block.size, input(dqueries_transposed_), kQueryBlock, rows, stride_);
-    scale_vectors(rows, block.size * stride_, score_scale(p_));
+    scale_vectors(rows, block.size * stride_, scale_);
     narrow(block.size, p_.head_size, rows, stride_, first_query(p_, args_.dq, block), args_.dq.token_stride);
   }
 
   void load_block(const QueryBlock& block) {
     const Heads<Input> out = dense_heads(p_, args_.out), dout = dense_heads(p_, args_.dout);
     widen(block.size, p_.head_size, first_query(p_, p_.q, block), p_.q.token_stride, queries_, stride_);
-    scale_vectors(queries_, block.size * stride_, score_scale(p_));
+    if (kScalesQueries) scale_vectors(queries_, block.size * stride_, scale_);
     widen(block.size, p_.head_size, first_query(p_, dout, block), dout.token_stride, dout_, stride_);
     widen_transposed(block.size, p_.head_size, input(queries_), stride_, queries_transposed_, kQueryBlock);
     widen_transposed(block.size, p_.head_size, input(dout_), stride_, dout_transposed_, kQueryBlock);
@@ -84,6 +90,10 @@ class AttentionBackward {
       });
       baselines_[query] = sum_lanes(dots);
     }
+    to_words<Depth::kRows>(queries_, block.size, p_.head_size, stride_, queries_);
+    to_words<Depth::kRows>(dout_, block.size, p_.head_size, stride_, dout_);
+    to_words<Depth::kRows>(queries_transposed_, p_.head_size, block.size, kQueryBlock, queries_transposed_);
+    to_words<Depth::kRows>(dout_transposed_, p_.head_size, block.size, kQueryBlock, dout_transposed_);
   }
 
   // For one vector of queries: scores become weights, and gradients of weights become gradients of scores.
@@ -91,9 +101,10 @@ class AttentionBackward {
     const Vec log_sum = load(log_sums_ + query), baseline = load(baselines_ + query);
     const DropoutMask mask = attention_mask(p_, block);
     const bool dropping = p_.dropout > 0;
+    const float scale = scale_;
     for (int64_t key = 0; key < keys.size; ++key) {
       const int64_t at = key * kQueryBlock + query;
-      const Vec softmax = exponential(load(weights_ + at) - log_sum);
+      const Vec softmax = exponential(scaled_scores(load(weights_ + at), scale) - log_sum);
       Vec weights = softmax, dsoftmax = load(dscores_ + at);
       if (dropping) {
         const Vec factors = mask.factors((keys.begin + key) * p_.queries + block.begin + query);
@@ -105,14 +116,16 @@ class AttentionBackward {
     }
   }
 
-  // sums[key, :] += the sum over the queries of weights[key, query] * rows[query, :].
-  void add_weighted_queries(const QueryBlock& block, const KeyBlock& keys, const float* weights, const float* rows,
+  // sums[key, :] += the sum over the queries of weights[key, query] * rows[query, :]. It spends the weights.
+  void add_weighted_queries(const QueryBlock& block, const KeyBlock& keys, float* weights, const float* rows,
                             float* sums) const {
+    float* first = weights + keys.skipped;
+    const int64_t depth = block.size - keys.skipped;
     multiply({keys.size,
               stride_,
-              block.size - keys.skipped,
-              {weights + keys.skipped, kQueryBlock, 1},
-              {rows + keys.skipped * stride_, stride_},
+              words_of(depth),
+              {to_words<Depth::kColumns>(first, keys.size, depth, kQueryBlock, first), kQueryBlock, 1},
+              {rows + words_of(keys.skipped) * stride_, stride_},
               sums + keys.begin * stride_,
               stride_,
               true});
@@ -121,7 +134,9 @@ class AttentionBackward {
   const AttentionGrad& args_;
   const AttentionProblem p_;
   const int64_t stride_;
-  float *keys_, *values_, *dkeys_, *dvalues_;                            // [keys, stride]
+  const float scale_;
+  const float* keys_by_rows_;                                            // The keys, as words of a sum over keys.
+  float *keys_, *keys_room_, *values_, *dkeys_, *dvalues_;               // [keys, stride]
   float *queries_, *dout_;                                               // [kQueryBlock, stride]
   float *queries_transposed_, *dout_transposed_, *dqueries_transposed_;  // [head_size, kQueryBlock]
   float *weights_, *dscores_;                                            // [kKeyBlock, kQueryBlock]
@@ -130,8 +145,10 @@ class AttentionBackward {
 
 inline void attention_grad(const AttentionGrad& args) {
   const AttentionProblem& p = args.problem;
-  parallel_for(p.batch * p.kv_heads, attention_elements(p),
-               [&](int64_t head) { AttentionBackward(args).run_head(head / p.kv_heads, head % p.kv_heads); });
+  parallel_for(p.batch * p.kv_heads, attention_elements(p), [&](int64_t head) {
+    [[maybe_unused]] const MatrixUnit unit{};
+    AttentionBackward(args).run_head(head / p.kv_heads, head % p.kv_heads);
+  });
 }
 
 }  // namespace

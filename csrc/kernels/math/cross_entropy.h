@@ -1,7 +1,7 @@
 // Softmax cross-entropy with hard labels. The output of each kernel may overwrite its input.
 #pragma once
 
-#include "access.h"
+#include "copies.h"
 
 namespace gpt_static {
 namespace {
@@ -40,16 +40,38 @@ inline void cross_entropy(const Labels& labels, const float* logits, float* soft
   });
 }
 
+inline void softmax_grad_row(const Labels& labels, int64_t row, const float* softmax, float weight, Output dlogits) {
+  const int64_t label = labels.ids[row];
+  if (label == labels.ignored) {
+    return for_vectors(0, labels.classes, [=](int64_t j, int lanes) { store(dlogits, j, Vec{}, lanes); });
+  }
+  const float at_label = (softmax[label] - 1) * weight;
+  for_vectors(0, labels.classes,
+              [=](int64_t j, int lanes) { store(dlogits, j, load(softmax + j, lanes) * weight, lanes); });
+  store(dlogits, label, splat(at_label), 1);
+}
+
 inline void cross_entropy_grad(const Labels& labels, const float* softmax, const float* dloss, float* dlogits) {
   const int64_t classes = labels.classes;
   parallel_for(labels.rows, labels.rows * classes, [&](int64_t row) {
-    const float* from = softmax + row * classes;
-    float* to = dlogits + row * classes;
-    const int64_t label = labels.ids[row];
-    if (label == labels.ignored) return clear(to, classes);
-    const float weight = dloss[row], at_label = (from[label] - 1) * weight;
-    for_vectors(0, classes, [=](int64_t j, int lanes) { store(to + j, load(from + j, lanes) * weight, lanes); });
-    to[label] = at_label;
+    softmax_grad_row(labels, row, softmax + row * classes, dloss[row], output(dlogits + row * classes));
+  });
+}
+
+// Both, while a row is in cache. The gradient takes the place of the logits.
+inline void cross_entropy_with_grad(const Labels& labels, Output logits, const float* dloss, float* loss) {
+  const int64_t classes = labels.classes;
+  parallel_for(labels.rows, labels.rows * classes, [&](int64_t row) {
+    const Output own = logits + row * classes;
+    float* wide = static_cast<float*>(own.data);
+    if (own.type != Dtype::kFloat32) {
+      wide = scratch(Scratch::kThread, round_up(classes, kLanes));
+      widen(1, classes, input(own), 0, wide, 0);
+    }
+    const bool ignored = labels.ids[row] == labels.ignored;
+    const float value = softmax_row(classes, wide, ignored ? 0 : labels.ids[row], wide);
+    loss[row] = ignored ? 0 : value;
+    softmax_grad_row(labels, row, wide, dloss[row], own);
   });
 }
 

@@ -1,12 +1,10 @@
 // Products with a few rows, as in generation. Reading b is the whole cost, so it is read once, in order, unpacked.
 #pragma once
 
-#include "access.h"
+#include "copies.h"
 
 namespace gpt_static {
 namespace {
-
-constexpr int64_t kThinRows = 8;
 
 // sums[m, width] = a[m, k] b[k, first : first + width]. Rows of a and of sums are whole vectors.
 OUT_OF_LINE void thin_product(const Gemm& g, const float* a, int64_t first, int64_t width, float* sums) {

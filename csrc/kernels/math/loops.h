@@ -25,6 +25,12 @@ T* scratch(Scratch kind, int64_t count) {
   return static_cast<T*>(scratch_bytes(kind, count * sizeof(T)));
 }
 
+// Hands out consecutive pieces of one scratch buffer.
+struct Carver {
+  float* next;
+  float* take(int64_t count) { return (next += count) - count; }
+};
+
 // body(index, lanes) for each vector of [begin, end). Once inlined, `lanes` is a constant in the main loop.
 template <class Body>
 ALWAYS_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {

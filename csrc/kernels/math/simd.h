@@ -49,6 +49,7 @@ ALWAYS_INLINE Vec from_float16(Shorts v) { return _mm512_cvtph_ps((__m256i)v); }
 ALWAYS_INLINE Shorts to_float16(Vec v) { return (Shorts)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 ALWAYS_INLINE Bits extend(Shorts v) { return (Bits)_mm512_cvtepu16_epi32((__m256i)v); }
 ALWAYS_INLINE Bits extend(Bytes v) { return (Bits)_mm512_cvtepu8_epi32((__m128i)v); }
+ALWAYS_INLINE Shorts to_shorts(Bits v) { return (Shorts)_mm512_cvtepi32_epi16((__m512i)v); }
 ALWAYS_INLINE Bytes to_bytes(Ints v) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)v); }
 ALWAYS_INLINE void interleave(Vec a, Vec b, Vec& low, Vec& high) {
   const Ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
@@ -73,6 +74,9 @@ ALWAYS_INLINE Vec from_float16(Shorts v) { return _mm256_cvtph_ps((__m128i)v); }
 ALWAYS_INLINE Shorts to_float16(Vec v) { return (Shorts)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 ALWAYS_INLINE Bits extend(Shorts v) { return (Bits)_mm256_cvtepu16_epi32((__m128i)v); }
 ALWAYS_INLINE Bits extend(Bytes v) { return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)v)); }
+ALWAYS_INLINE Shorts to_shorts(Bits v) {
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+}
 ALWAYS_INLINE Bytes to_bytes(Ints v) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
   return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts));
@@ -99,6 +103,7 @@ ALWAYS_INLINE Vec square_root(Vec v) {
 ALWAYS_INLINE float sum_lanes(Vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 ALWAYS_INLINE Bits extend(Shorts v) { return __builtin_convertvector(v, Bits); }
 ALWAYS_INLINE Bits extend(Bytes v) { return __builtin_convertvector(v, Bits); }
+ALWAYS_INLINE Shorts to_shorts(Bits v) { return __builtin_convertvector(v, Shorts); }
 ALWAYS_INLINE Bytes to_bytes(Ints v) { return __builtin_convertvector(v, Bytes); }
 ALWAYS_INLINE void interleave(Vec a, Vec b, Vec& low, Vec& high) {
   low = Vec{a[0], b[0], a[1], b[1]};
@@ -121,7 +126,7 @@ inline Shorts to_float16(Vec v) {
   Bits half = size < 0x1p-14f ? subnormal : normal;
   half = size >= 65520.0f ? Bits{} + 0x7c00 : half;
   half = v != v ? Bits{} + 0x7e00 : half;
-  return __builtin_convertvector(half | ((Bits)v >> 16 & 0x8000), Shorts);
+  return to_shorts(half | ((Bits)v >> 16 & 0x8000));
 }
 
 #endif

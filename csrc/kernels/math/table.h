@@ -13,6 +13,7 @@
 #include "embedding.h"
 #include "gelu.h"
 #include "gemm.h"
+#include "gemm_thin.h"
 #include "layer_norm.h"
 #include "reduce.h"
 #include "rms_norm.h"
@@ -24,7 +25,8 @@ namespace {
 
 constexpr Kernels make_table() {
   Kernels table{};
-  table.gemm = gemm;
+  table.products = {blocked_gemm, attention, attention_grad};
+  table.thin_gemm = thin_gemm;
   table.convert = convert;
   table.fill_zero = fill_zero;
   table.add = add;
@@ -42,12 +44,11 @@ constexpr Kernels make_table() {
   table.rotary = rotary;
   table.swiglu = swiglu;
   table.swiglu_grad = swiglu_grad;
-  table.attention = attention;
-  table.attention_grad = attention_grad;
   table.gather_rows = gather_rows;
   table.scatter_add_rows = scatter_add_rows;
   table.cross_entropy = cross_entropy;
   table.cross_entropy_grad = cross_entropy_grad;
+  table.cross_entropy_with_grad = cross_entropy_with_grad;
   table.adamw = adamw;
   return table;
 }

@@ -1,37 +1,10 @@
-// The register-tiled fp32 product of two blocks that lie in cache: the core of matmul and of attention.
+// Products in vector registers. Include product.h, not this file.
 #pragma once
-
-#include "access.h"
 
 namespace gpt_static {
 namespace {
 
-// The sums, one row of b and one broadcast of a fill the registers: 32 with AVX-512, else 16.
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
-constexpr int kTileColumns = kTileVectors * kLanes;
-
-// Element (i, k) is data[i * row_stride + k * depth_stride], so either layout is read in place.
-struct LeftBlock {
-  const float* data;
-  int64_t row_stride, depth_stride;
-};
-
-// Panels of kTileColumns columns. The default stride is that of a plain matrix. Rows must be whole vectors.
-struct RightBlock {
-  const float* data;
-  int64_t depth_stride, panel_stride = kTileColumns;
-};
-
-struct Product {
-  int64_t rows, columns, depth;
-  LeftBlock a;
-  RightBlock b;
-  float* c;
-  int64_t c_stride;
-  bool accumulate = false;
-  const float* bias = nullptr;  // Whole vectors.
-};
+struct MatrixUnit {};
 
 // Each element is one chain of multiply-adds in order of depth, whatever tile it falls in.
 template <int kRows, int kVectors>
@@ -57,9 +30,8 @@ void multiply_tile(const Product& p, int64_t row, int64_t column) {
     for (int j = 0; j < kVectors; ++j) b_row[j] = load(b + j * kLanes);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      const Vec factor = splat(a[i * row_stride]);
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * b_row[j];
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = add_products(sums[i][j], a + i * row_stride, b_row[j]);
     }
   }
   const int last_lanes = smaller(kLanes, p.columns - column - (kVectors - 1) * kLanes);
@@ -92,7 +64,6 @@ ALWAYS_INLINE TileFunction tile_function(int64_t rows, int64_t columns) {
   return multiply_tile<kRows, kVectors>;
 }
 
-// Calls before_tile() ahead of each tile.
 template <class Hook>
 void multiply(const Product& p, Hook before_tile) {
   for (int64_t row = 0; row < p.rows; row += kTileRows) {
@@ -101,10 +72,6 @@ void multiply(const Product& p, Hook before_tile) {
       tile_function(p.rows - row, p.columns - column)(p, row, column);
     }
   }
-}
-
-OUT_OF_LINE void multiply(const Product& p) {
-  multiply(p, [] {});
 }
 
 }  // namespace

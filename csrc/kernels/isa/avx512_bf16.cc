@@ -1,0 +1,9 @@
+// setup.py compiles this file with the flags of its instruction set, if the compiler knows them.
+#define BFLOAT16_PAIRS
+#include "../math/attention.h"
+#include "../math/attention_grad.h"
+#include "../math/gemm.h"
+
+namespace gpt_static {
+extern const Products kAvx512Bf16Products = {blocked_gemm, attention, attention_grad};
+}
