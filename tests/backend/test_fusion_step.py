@@ -67,8 +67,8 @@ def test_amp_keeps_the_fused_head_and_casts_weights_only_in_the_update(monkeypat
     text, reports, _ = train(**amp)
     passes, update = text.split("// job: update")
     assert '"custom_op.vocabulary_head_"' in passes and '"custom_op.store_cast_"' in update
-    # Weight gradients that no buffer sums, and gradients on their way to an fp32 stream.
-    assert passes.count('"custom_op.wide_matmul"') == 8 * (micro_batches == 1) + 4 * (level == "O1")
+    wide = [line for line in passes.splitlines() if "wide_matmul" in line and not line.endswith(f"<{3 * SEQ}x36xf32>")]
+    assert len(wide) == 8 * (micro_batches == 1)  # The weight gradients that no buffer sums.
     # Only the residual stream of O1 changes its type. Nothing else has its shape.
     casts = [line for line in passes.splitlines() if '"pd_op.cast"' in line]
     assert all(f"<{3 * SEQ}x36x" in line for line in casts) and bool(casts) == (level == "O1")

@@ -4,6 +4,7 @@ test_kernels_isa.py repeats this on each instruction set, and on a model of thos
 """
 
 import ctypes
+import os
 from itertools import product
 
 import ml_dtypes
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from paddle import _C_ops
 
 from gpt_static.backend import kernels, ops
+from tests.backend import instruction_model
 from tests.backend.oracles import random_tensor, wide
 from tests.backend.test_kernels_attention import attend, check, kept_weights
 
@@ -26,6 +28,13 @@ def _kernels():
 
 def narrow(values):
     return paddle.to_tensor(np.ascontiguousarray(values, np.float32)).astype("bfloat16")
+
+
+def test_the_chosen_instructions_are_the_ones_that_run():
+    """Dot-product instructions take subnormal numbers for zero, and widening keeps them."""
+    paired = kernels.instruction_set() in instruction_model.TABLES or instruction_model.VARIABLE in os.environ
+    found = ops.matmul(narrow(np.full((9, 2), 2.0**-130)), narrow(np.full((2, 1), 2.0**100)))
+    assert wide(found).tolist() == [[0 if paired else 2.0**-29]] * 9
 
 
 @settings(max_examples=60)
