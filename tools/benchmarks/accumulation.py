@@ -6,15 +6,11 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from harness import SHAPES, our_command, speedup, started, take_turns, write_inputs
+from harness import SHAPES, cpu_name, our_command, speedup, started, take_turns, write_inputs
 
 # Small micro-batches, so that what each costs beside its arithmetic shows.
 SHAPE = replace(SHAPES["tiny"], batch=1, dropout=0.1)
 LAYOUTS = {"single": {}, "pp2": {"pp_degree": 2}, "interleaved": {"pp_degree": 2, "virtual_pp_degree": 2}}
-
-
-def cpu_name() -> str:
-    return Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
 
 
 def compare(layout: str, few: int, many: int, folder: Path, rounds: int, seconds: float) -> str:

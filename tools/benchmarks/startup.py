@@ -7,8 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from accumulation import cpu_name
-from harness import SHAPES, Trainer, our_command, write_inputs
+from harness import SHAPES, Trainer, cpu_name, our_command, write_inputs
 
 # Thin layers, so that the time is that of the programs and not of the weights.
 SHAPE = replace(SHAPES["tiny"], hidden=64, seq_len=32, batch=2, dropout=0.1)
