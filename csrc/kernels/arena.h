@@ -55,8 +55,11 @@ class Arena {
  private:
   static constexpr size_t kLine = 64, kRegion = size_t{1} << 30;
 
-  // A few spare cache lines keep equal tensors from falling on the same cache sets.
-  static size_t padded(size_t bytes) { return (bytes + kLine - 1) / kLine * kLine + 5 * kLine; }
+  // A few spare cache lines keep equal tensors from falling on the same cache sets. Their number grows with the size,
+  // so that two 16-bit tensors fit where one in fp32 was.
+  static size_t padded(size_t bytes) {
+    return (bytes + kLine - 1) / kLine * kLine + 5 * kLine * std::max<size_t>(1, bytes >> 18);
+  }
 
   bool grow(size_t needed) {
     const size_t size = std::max(needed, kRegion);

@@ -35,16 +35,23 @@ def above_bare(shape: Shape, flags: Mapping[str, int | str]) -> float:
     return peak_megabytes(shape, flags) - peak_megabytes(bare, degrees)
 
 
+def activations(shape: Shape, flags: Mapping[str, int | str]) -> float:
+    """What a micro-batch of twice the size adds. The weights and the executor take no part in that."""
+    return peak_megabytes(replace(shape, batch=2 * shape.batch), flags) - peak_megabytes(shape, flags)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--activations", action="store_true", help=activations.__doc__)
+    options = parser.parse_args()
     print(cpu_name())
-    print("| Shape | Flags | MB above the bare process | Share of the first |\n|---|---|---|---|")
-    for name in parser.parse_args().cases:
+    print("| Shape | Flags | MB | Share of the first |\n|---|---|---|---|")
+    for name in options.cases:
         shape, variants = CASES[name]
         peaks: list[float] = []
         for flags in variants:
-            peaks.append(above_bare(shape, flags))
+            peaks.append((activations if options.activations else above_bare)(shape, flags))
             words = " ".join(f"--{flag} {value}" for flag, value in flags.items())
             print(f"| {shape} | {words} | {peaks[-1]:.0f} | {peaks[-1] / peaks[0]:.2f} |", flush=True)
 

@@ -54,11 +54,15 @@ inline void widen_transposed(int64_t rows, int64_t columns, Input from, int64_t 
 // Copies [rows, columns] out of fp32 scratch.
 OUT_OF_LINE void narrow(int64_t rows, int64_t columns, const float* from, int64_t from_stride, Output to,
                         int64_t to_stride) {
-  for (int64_t row = 0; row < rows; ++row) {
-    for_vectors(0, columns, [=](int64_t j, int lanes) {
-      store(to, row * to_stride + j, load(from + row * from_stride + j), lanes);
-    });
-  }
+  const auto copy = [=](Dtype type) {  // Inlined with a constant, it is free of the branch that `store` has.
+    for (int64_t row = 0; row < rows; ++row) {
+      for_vectors(0, columns, [=](int64_t j, int lanes) {
+        store(Output{to.data, type}, row * to_stride + j, load(from + row * from_stride + j), lanes);
+      });
+    }
+  };
+  if (to.type == Dtype::kFloat32) return copy(Dtype::kFloat32);
+  to.type == Dtype::kBfloat16 ? copy(Dtype::kBfloat16) : copy(Dtype::kFloat16);
 }
 
 }  // namespace

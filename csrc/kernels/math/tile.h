@@ -8,7 +8,7 @@ struct MatrixUnit {};
 
 // Each element is one chain of multiply-adds in order of depth, whatever tile it falls in.
 template <int kRows, int kVectors>
-void multiply_tile(const Product& p, int64_t row, int64_t column) {
+OUT_OF_LINE void multiply_tile(const Product& p, int64_t row, int64_t column) {
   const int64_t row_stride = p.a.row_stride, a_step = p.a.depth_stride, b_step = p.b.depth_stride,
                 c_stride = p.c_stride;
   const float* a = p.a.data + row * row_stride;
@@ -23,7 +23,7 @@ void multiply_tile(const Product& p, int64_t row, int64_t column) {
       __builtin_prefetch(c + i * c_stride + j * kLanes, 1);
     }
   }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int64_t left = p.depth; left > 0; --left, a += a_step, b += b_step) {
     Vec b_row[kVectors];
 #pragma GCC unroll 4
@@ -35,20 +35,20 @@ void multiply_tile(const Product& p, int64_t row, int64_t column) {
     }
   }
   const int last_lanes = smaller(kLanes, p.columns - column - (kVectors - 1) * kLanes);
-  const float* bias = p.bias;
-  const bool accumulate = p.accumulate;
+  // Each test is made once for the tile, not for each vector: that shows where the depth is short.
+  const auto each = [&](auto body) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
+    for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      const int lanes = j == kVectors - 1 ? last_lanes : kLanes;
-      float* to = c + i * c_stride + j * kLanes;
-      Vec sum = sums[i][j];
-      if (bias) sum += load(bias + column + j * kLanes);
-      if (accumulate) sum += load(to, lanes);
-      store(to, sum, lanes);
+      for (int j = 0; j < kVectors; ++j) body(sums[i][j], c + i * c_stride + j * kLanes, j);
     }
-  }
+  };
+  const auto finish = [&](int last) __attribute__((always_inline)) {
+    if (p.accumulate) each([=](Vec& sum, float* to, int j) { sum += load(to, j == kVectors - 1 ? last : kLanes); });
+    each([=](Vec& sum, float* to, int j) { store(to, sum, j == kVectors - 1 ? last : kLanes); });
+  };
+  if (p.bias) each([&](Vec& sum, float*, int j) { sum += load(p.bias + column + j * kLanes); });
+  last_lanes == kLanes ? finish(kLanes) : finish(last_lanes);
 }
 
 using TileFunction = void (*)(const Product&, int64_t, int64_t);
