@@ -29,6 +29,8 @@ class Tape:
     output: Value
     terms: Mapping[str, Value] = field(default_factory=dict)
     """Further results, which are losses."""
+    attention: Sequence[Operation] = ()
+    """Those of `ops` that make the scores, their softmax and its product with the values."""
 
 
 def differentiate(

@@ -20,6 +20,8 @@ class Ring:
     id: int
     ranks: tuple[int, ...]
     rank: int
+    lane: str | None = None
+    """On which all its collectives run. Without one, they run in turn with the computing."""
 
     @property
     def size(self) -> int:
@@ -27,7 +29,7 @@ class Ring:
 
     @property
     def is_link(self) -> bool:
-        return self.name in ("previous", "next")
+        return self.name in ("previous", "next", "to_previous", "from_next")
 
 
 class Call(NamedTuple):

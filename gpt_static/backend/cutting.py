@@ -1,11 +1,13 @@
 """Cut a tagged graph into programs: each job's ops, in one part or, if they are many, in several."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import paddle
 
-from gpt_static.backend.graph import UNTAGGED, Graph, Operation, Program, Value, copy_op, dtype_of, editing
+from gpt_static.backend.graph import UNTAGGED, Graph, Operation, Program, Tag, Value, copy_op, dtype_of, editing
 
 PART_OPS = 400
 """About the most ops in one part. Paddle's time to prepare a program grows with the square of its length."""
@@ -16,22 +18,33 @@ _REPEATED = ("builtin.parameter", "pd_op.data", "pd_op.full", "pd_op.full_int_ar
 _ON_DEVICE = ("float32", "float16", "bfloat16", "bool")
 
 
-def cut(graph: Graph, place: Any) -> dict[str, list[Program]]:
+class Part(NamedTuple):
+    program: Program
+    tag: Tag
+
+
+def cut(graph: Graph, place: Any) -> dict[str, list[Part]]:
     """Each job's parts, in order. A part names each value that another reads, and that one takes it by name."""
     ops = graph.ops
-    jobs: list[list[Operation]] = [[] for _ in graph.jobs]
-    holders: list[list[Operation]] = [[] for _ in graph.jobs]
+    jobs: dict[str, list[tuple[int, Operation]]] = {name: [] for name in graph.jobs}
+    unread: dict[str, list[Operation]] = {name: [] for name in jobs}
     for op, owner in zip(ops, _owners(ops), strict=True):
         if op.name() not in _REPEATED:
-            jobs[owner].append(op)
+            _name_variables_outright(op)
+            jobs[graph.tags[owner].job].append((owner, op))
         elif op.name() == "pd_op.data" and op.result(0).use_empty():
-            holders[owner].append(op)
-    parts = [_divide(job) for job in jobs]
-    copier = _Copier(ops, [part for job in parts for part in job], place)
-    return {
-        name: [copier.program([*unread, *first]), *map(copier.program, others)]
-        for name, unread, (first, *others) in zip(graph.jobs, holders, parts, strict=True)
-    }
+            unread[graph.tags[owner].job].append(op)
+    parts = [
+        (graph.tags[owner], part)
+        for job in jobs.values()
+        for owner, run in groupby(job, key=itemgetter(0))
+        for part in _divide([op for _, op in run])
+    ]
+    copier = _Copier(ops, [part for _, part in parts], place)
+    programs: dict[str, list[Part]] = {name: [] for name in jobs}
+    for tag, part in parts:
+        programs[tag.job].append(Part(copier.program([*unread.pop(tag.job, []), *part]), tag))
+    return programs
 
 
 def _owners(ops: Sequence[Operation]) -> list[int]:
@@ -64,12 +77,18 @@ def _cannot_cross(op: Operation) -> list[Value]:
     """Lists, what may be on the host, and both names of a tensor written in place: apart, Paddle would reuse either."""
     results = [value for value in op.results() if not value.use_empty()]
     found = [value for value in results if not value.is_dense_tensor_type() or dtype_of(value) not in _ON_DEVICE]
+    return found + [value for pair in _written_in_place(op) if not _is_variable(pair[1]) for value in pair]
+
+
+def _name_variables_outright(op: Operation) -> None:
+    """What an op wrote into a variable is the same memory, under a name that every part knows."""
     for result, operand in _written_in_place(op):
-        if operand.get_defining_op().name() == "builtin.parameter":
-            result.replace_all_uses_with(operand)  # The same memory, under a name that every part knows.
-        else:
-            found += [result, operand]
-    return found
+        if _is_variable(operand):
+            result.replace_all_uses_with(operand)
+
+
+def _is_variable(value: Value) -> bool:
+    return bool(value.get_defining_op().name() == "builtin.parameter")
 
 
 def _written_in_place(op: Operation) -> list[tuple[Value, Value]]:

@@ -44,6 +44,10 @@ class Device:
     def native_place(self) -> Any:
         return paddle.CPUPlace() if self.kind == "cpu" else paddle.CUDAPlace(self.index)
 
+    def host_place(self) -> Any:
+        """Host memory that the device copies to and from at full speed."""
+        return paddle.CPUPlace() if self.kind == "cpu" else paddle.CUDAPinnedPlace()
+
     def place(self) -> Any:
         place = core.Place()
         if self.kind == "cpu" or gpu_count():  # A dry run builds for a GPU that Paddle cannot name.

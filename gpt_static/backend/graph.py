@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -26,6 +26,17 @@ class Variable:
     name: str
     shape: tuple[int, ...]
     dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Tag:
+    """Where and when ops run. An op's `chunk_id` is the index of its tag."""
+
+    job: str
+    lane: str | None = None
+    """With a lane, they run beside the ops that follow: see `lanes.py`."""
+    last_only: bool = False
+    """They run only for the step's last micro-batch."""
 
 
 @contextmanager
@@ -63,7 +74,9 @@ def copy_op(op: Operation, mapping: Any) -> Operation:
 class Graph:
     def __init__(self) -> None:
         self.program: Program = paddle.static.Program()
-        self.jobs: list[str] = []
+        self.tags: list[Tag] = []
+        self._job = ""
+        self._job_tags: dict[str, int] = {}
         self._declared: dict[str, Value] = {}
         self._variables = 0
         self._first_of_type: dict[tuple[tuple[int, ...], str], tuple[Operation, Any]] = {}
@@ -73,15 +86,36 @@ class Graph:
     def ops(self) -> list[Operation]:
         return list(self.program.global_block().ops)
 
+    @property
+    def jobs(self) -> list[str]:
+        return list(dict.fromkeys(tag.job for tag in self.tags))
+
     @contextmanager
     def job(self, name: str) -> Iterator[None]:
         """Ops made inside belong to the job `name`."""
+        self._job = name
         with editing(self.program), self.recording() as made:
             yield
-        if made and name not in self.jobs:
-            self.jobs.append(name)
+        own = [op for op in made if op.chunk_id == UNTAGGED]
+        if own and name not in self._job_tags:
+            self._job_tags[name] = len(self.tags)
+            self.tags.append(Tag(name))
+        for op in own:
+            op.chunk_id = self._job_tags[name]
+
+    @contextmanager
+    def part(self, lane: str | None = None, *, last_only: bool = False) -> Iterator[None]:
+        """Within a job: ops made inside become a program of their own."""
+        with self.recording() as made:
+            yield
         for op in made:
-            op.chunk_id = self.jobs.index(name)
+            op.chunk_id = len(self.tags)
+        if made:
+            self.tags.append(Tag(self._job, lane, last_only))
+
+    def on(self, lane: str | None) -> AbstractContextManager[None]:
+        """Within a job: ops made inside run on the lane, if there is one."""
+        return self.part(lane) if lane else nullcontext()
 
     @contextmanager
     def recording(self) -> Iterator[list[Operation]]:

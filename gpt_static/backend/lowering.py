@@ -1,9 +1,9 @@
 """From the graph that both devices share to the job programs that one of them runs."""
 
 from gpt_static.backend import fusion, gloo, kernels
-from gpt_static.backend.cutting import cut
+from gpt_static.backend.cutting import Part, cut
 from gpt_static.backend.device import Device
-from gpt_static.backend.graph import Graph, Program
+from gpt_static.backend.graph import Graph
 from gpt_static.errors import InputError
 
 
@@ -15,7 +15,7 @@ def load_libraries(device: Device) -> None:
         raise InputError("--cpu_kernels is false, but this process has already replaced Paddle's. Start a new one.")
 
 
-def lower(graph: Graph, device: Device) -> dict[str, list[Program]]:
+def lower(graph: Graph, device: Device) -> dict[str, list[Part]]:
     """Rewrites `graph` in place. No rewrite changes what it means."""
     if device.kind == "cpu":
         if device.our_kernels:

@@ -3,10 +3,12 @@
 import ctypes
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle.base import core
 from paddle.pir import core as pir_core
@@ -21,20 +23,43 @@ class Memory:
     def __init__(self, device: Device) -> None:
         self.place = device.place()
         self.scope = core.Scope()
-        self._device = device
+        self.device = device
+        self._buffers: dict[str, str] = {}
+        self._offloaded: dict[str, Any] = {}
 
-    def allocate(self, variables: Sequence[Variable]) -> None:
-        """Reserve memory, with no contents yet."""
+    def allocate(self, variables: Sequence[Variable], *, offload: bool = False) -> None:
+        """Reserve memory, with no contents yet. With `offload` it is the host's, and there can be no views of it."""
         for variable in variables:
             tensor = self._tensor(variable)
+            if offload:
+                tensor = self._offloaded[variable.name] = core.DenseTensor()
             tensor._set_dims(list(variable.shape))
             dtype = pir_core.datatype_to_vartype[paddle_dtype(variable.dtype)]
-            address = tensor._mutable_data(self._device.native_place(), dtype)
-            if self._device.kind == "cpu":
+            address = tensor._mutable_data(self._home(variable), dtype)
+            if self.device.kind == "cpu":
                 _ask_for_huge_pages(address, math.prod(variable.shape) * (4 if variable.dtype == "float32" else 2))
+
+    def is_offloaded(self, name: str) -> bool:
+        return name in self._offloaded
+
+    @contextmanager
+    def on_device(self, names: Sequence[str]) -> Iterator[None]:
+        """Bring offloaded variables to the device for a while. The copies are in order with its computing."""
+        pairs = [(self._offloaded[name], self.scope.var(name).get_tensor()) for name in names]
+        for home, guest in pairs:
+            guest._copy_from(home, self.device.native_place())
+        yield
+        for home, guest in pairs:
+            home._copy_from(guest, self.device.host_place())
+            guest._clear()
+
+    def buffer_of(self, name: str) -> str:
+        """The variable that owns the memory."""
+        return self._buffers.get(name, name)
 
     def alias(self, view: Variable, buffer: Variable, start: int) -> None:
         """Make `view` another name for the elements of the flat `buffer` from `start` on."""
+        self._buffers[view.name] = self.buffer_of(buffer.name)
         tensor = self._tensor(view)
         tensor._share_data_with(self._tensor(buffer)._slice(start, start + math.prod(view.shape)))
         tensor._set_dims(list(view.shape))
@@ -43,7 +68,7 @@ class Memory:
         """Overwrite elements of a flat fp32 variable."""
         if values.size:
             part = self._tensor(variable)._slice(start, start + values.size)
-            part.set(np.ascontiguousarray(values, np.float32).ravel(), self._device.native_place())
+            part.set(np.ascontiguousarray(values, np.float32).ravel(), self._home(variable))
 
     def read(self, variable: Variable) -> NDArray[np.float32]:
         """A copy of a flat fp32 variable."""
@@ -53,7 +78,7 @@ class Memory:
         """Fill the flat `target` with elements of a flat fp32 variable."""
         # Given a slice, np.array would copy the whole buffer behind it.
         part = self._tensor(variable)._slice(start, start + target.size)
-        if self._device.kind != "cpu":
+        if self.device.kind != "cpu" and not self.is_offloaded(variable.name):
             part = part._copy(core.CPUPlace())
         target[:] = np.frombuffer(memoryview((ctypes.c_char * target.nbytes).from_address(part._ptr())), np.float32)
         return target
@@ -63,7 +88,14 @@ class Memory:
         return np.array(self._tensor(variable))
 
     def _tensor(self, variable: Variable) -> Any:
+        if self.is_offloaded(variable.name):
+            if self.device.kind != "cpu":  # A copy to or from it may be under way.
+                paddle.device.synchronize(self.device.native_place())
+            return self._offloaded[variable.name]
         return self.scope.var(variable.name).get_tensor()
+
+    def _home(self, variable: Variable) -> Any:
+        return self.device.host_place() if self.is_offloaded(variable.name) else self.device.native_place()
 
 
 def _ask_for_huge_pages(address: int, size: int) -> None:

@@ -60,7 +60,8 @@ class Peers:
         graph = Graph()
         with graph.job("greet"):
             for link in (ring for ring in rings if ring.is_link):
-                _greet(link)
+                with graph.on(link.lane):
+                    _greet(link)
         if graph.jobs:
             with self.watching("greeting the neighbouring stages"):
                 Runner(lowering.lower(graph, self.device), [("greet", 0)], self._memory).run({})

@@ -87,6 +87,8 @@ def _check_splits(model: ModelConfig, seq_len: int, parallel: ParallelOptions) -
             f"--sequence_parallel needs --max_seq_len {seq_len} to be a multiple of --mp_degree {mp}. "
             f"Use {max(mp, seq_len // mp * mp)}."
         )
+    if beyond := [index for index in parallel.no_recompute_layers if index >= layers]:
+        raise InputError(f"--no_recompute_layers has {beyond[0]}, but the model's layers run from 0 to {layers - 1}.")
     if pp > layers:
         raise InputError(f"--pp_degree {pp} is more than the model's {layers} layers. Use {layers} or fewer.")
     if pp * chunks > layers:

@@ -171,6 +171,19 @@ class ParallelOptions:
         False, help="Tensor-parallel workers also split the tokens of the residual stream, which saves memory."
     )
     use_recompute: bool = option(False, help="Keep only each block's input, and run the block again in backward.")
+    recompute_granularity: Literal["full", "full_attn", "core_attn"] = option(
+        "full",
+        help="What --use_recompute runs again: the whole layer; the attention block; or only the scores, their softmax "
+        "and its product with the values.",
+    )
+    no_recompute_layers: tuple[int, ...] = option((), at_least=0, help="Layers, from 0, that are never recomputed.")
+    optimize_offload: bool = option(
+        False, help="Keep the optimizer's state and the master weights in host memory. A CPU's are there anyway."
+    )
+    overlap_comm: bool | None = option(
+        None,
+        help="Reduce gradients, gather weights and send between stages while computing. By default, only on a CPU.",
+    )
     comm_timeout: float = option(
         1800.0, at_least=1, below=1e9, help="Seconds for which a worker waits for a silent one."
     )
@@ -183,6 +196,9 @@ class ParallelOptions:
             raise InputError(f"--use_sharding is false, but --sharding_degree is {self.sharding_degree}. Drop one.")
         if self.virtual_pp_degree > 1 and self.pp_degree == 1:
             raise InputError("--virtual_pp_degree interleaves the stages of a pipeline. Raise --pp_degree, or drop it.")
+
+    def overlaps(self, *, gpu: bool) -> bool:
+        return not gpu if self.overlap_comm is None else self.overlap_comm
 
 
 @dataclass(frozen=True)

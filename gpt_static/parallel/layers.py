@@ -5,6 +5,7 @@ parallelism, each rank of the model ring has only its share of the residual stre
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -45,6 +46,8 @@ class Layers:
     device: Device
     past: Past | None = None
     sequence_parallel: bool = False
+    around_attention: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Entered while the core of an attention is built."""
 
     def words(self, name: str) -> Value:
         """Embed the tokens. Each rank has some rows of the table."""
@@ -145,7 +148,8 @@ class Layers:
         flash = self.device.has_flash_attention(dtype_of(q), q.shape[3])
         attend: Callable[..., Value] = ops.flash_attention if flash else ops.plain_attention
         seed = self.inputs.seed(site, per_shard=True, flash=flash) if dropout else None
-        return attend(q, k, v, 0.0 if seed is None else dropout, seed)
+        with self.around_attention():
+            return attend(q, k, v, 0.0 if seed is None else dropout, seed)
 
     def _stream(self, x: Value) -> Value:
         return ops.cast(x, self.precision.storage)

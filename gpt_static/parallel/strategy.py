@@ -36,7 +36,10 @@ class Strategy:
     fleet: Any
     chunks: int = 1
     sequence_parallel: bool = False
-    """Fleet's strategy has no field for these two."""
+    overlap: bool = False
+    granularity: str = "full"
+    kept_layers: frozenset[int] = frozenset()
+    """Those that are never recomputed. Fleet's strategy has no field for these five."""
 
     @cached_property
     def layout(self) -> Layout:
@@ -54,6 +57,10 @@ class Strategy:
     def recompute(self) -> bool:
         return bool(self.fleet.recompute)
 
+    @property
+    def offload(self) -> bool:
+        return bool(self.fleet.sharding_configs["optimize_offload"])
+
     @cached_property
     def precision(self) -> Precision:
         if not self.fleet.amp:
@@ -69,7 +76,11 @@ class Strategy:
         parts += [f"sharding stage {self.sharding_level}"] if self.sharding_level else []
         parts += [f"{self.chunks} interleaved chunks a stage"] if self.chunks > 1 else []
         parts += ["sequence parallel"] if self.sequence_parallel else []
-        parts += ["recompute"] if self.recompute else []
+        parts += (
+            ["recompute" + ("" if self.granularity == "full" else f" {self.granularity}")] if self.recompute else []
+        )
+        parts += ["offload"] if self.offload else []
+        parts += ["overlap"] if self.overlap else []
         return ", ".join([*parts, f"{layout.micro_batches} micro-batch(es) of {layout.micro_batch_size} a replica"])
 
 
@@ -84,7 +95,11 @@ def make_strategy(layout: Layout, parallel: ParallelOptions, hardware: DeviceOpt
     strategy.pipeline = layout.pp > 1
     strategy.pipeline_configs = {"micro_batch_size": layout.micro_batch_size, "accumulate_steps": layout.micro_batches}
     strategy.sharding = layout.sharding > 1
-    strategy.sharding_configs = {"sharding_degree": layout.sharding, "stage": parallel.sharding_stage}
+    strategy.sharding_configs = {
+        "sharding_degree": layout.sharding,
+        "stage": parallel.sharding_stage,
+        "optimize_offload": parallel.optimize_offload and device.kind != "cpu",
+    }
     strategy.recompute = parallel.use_recompute
     strategy.amp = hardware.use_amp
     if hardware.use_amp:
@@ -99,4 +114,6 @@ def make_strategy(layout: Layout, parallel: ParallelOptions, hardware: DeviceOpt
             "use_pure_fp16": hardware.amp_level == "O2" and half == "float16",
             "use_pure_bf16": hardware.amp_level == "O2" and half == "bfloat16",
         }
-    return Strategy(strategy, layout.chunks, layout.sequence_parallel)
+    overlap = parallel.overlaps(gpu=device.kind != "cpu") and layout.replicas * layout.pp > 1
+    recomputing = parallel.recompute_granularity, frozenset(parallel.no_recompute_layers)
+    return Strategy(strategy, layout.chunks, layout.sequence_parallel, overlap, *recomputing)

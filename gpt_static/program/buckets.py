@@ -62,6 +62,7 @@ class Bucket:
     sums_gradients: bool = True
     """False where one micro-batch's gradient is all there is to sum. It then goes straight to the update, and needs no
     buffer: it takes the memory that the activations leave."""
+    offloads: bool = False
 
     @property
     def typical(self) -> Parameter:
@@ -130,6 +131,11 @@ class Bucket:
             *self.state,
         ]
 
+    @property
+    def offloaded(self) -> list[Variable]:
+        """The buffers that stay in host memory. Master weights that programs read cannot."""
+        return [self.master] * (not self.master_is_view) + self.state if self.offloads else []
+
     def views(self) -> Iterator[View]:
         if self.master_is_view:
             yield View(self.master, self.weights("float32"), self.ring.rank * self.shard_size * (self.level < 3))
@@ -178,12 +184,22 @@ def make_buckets(
         first = slots[0].parameter
         copies = tuple(dict.fromkeys(dtype for each in members for dtype in dtypes[each]))
         level = min(strategy.sharding_level, 1) if first.is_vector else strategy.sharding_level
-        alone = strategy.layout.replicas == strategy.layout.micro_batches == 1
+        alone = strategy.layout.replicas == strategy.layout.micro_batches == 1 and not strategy.offload
         direct = alone and first.hidden_matrix and first.split_axis is not None and first not in model.tied
         unique = f"{name}.{names[name]}" if names[name] > 1 else name
         kinds = optimizer.state(first)
         buckets.append(
-            Bucket(unique, tuple(slots), copies, first in model.tied, rings.sharding, level, kinds, not direct)
+            Bucket(
+                unique,
+                tuple(slots),
+                copies,
+                first in model.tied,
+                rings.sharding,
+                level,
+                kinds,
+                not direct,
+                strategy.offload,
+            )
         )
     return buckets
 

@@ -47,6 +47,13 @@ class Placement:
         segments = [segment for chunk in self.chunks for segment in chunk.body + [self.model.head] * chunk.is_last]
         return make_buckets(self.model, segments, self.optimizer, self.strategy, self.rings)
 
+    def recomputes(self, segment: Segment) -> str | None:
+        """How much of the segment runs again in the backward pass: a --recompute_granularity, or None."""
+        strategy = self.strategy
+        if not strategy.recompute or any(segment is self.model.blocks[layer] for layer in strategy.kept_layers):
+            return None
+        return None if segment is self.model.embedding and strategy.granularity != "full" else strategy.granularity
+
     @property
     def stream_shape(self) -> tuple[int, int]:
         """Of the activations that pass from one segment or stage to the next."""

@@ -18,16 +18,22 @@ from gpt_static.program.scalars import all_scalars
 from gpt_static.program.step import Step
 
 
-def _buffers(placement: Placement) -> list[Variable]:
-    return [*all_scalars(placement), *(buffer for bucket in placement.buckets for buffer in bucket.buffers())]
+def _resident(placement: Placement) -> list[Variable]:
+    """The buffers that stay on the device."""
+    own = (buffer for bucket in placement.buckets for buffer in bucket.buffers() if buffer not in bucket.offloaded)
+    return [*all_scalars(placement), *own]
 
 
 def startup_step(placement: Placement) -> Step:
     """Zero all state. Weights then come from the host, where they can be the same on every layout."""
     graph = Graph()
     with graph.job("startup"):
-        for buffer in _buffers(placement):
+        for buffer in _resident(placement):
             ops.zero(graph.variable(buffer))
+        for bucket in placement.buckets:
+            with graph.part():
+                for buffer in bucket.offloaded:
+                    ops.zero(graph.variable(buffer))
     return Step(graph, [Task("startup", 0)])
 
 
@@ -36,7 +42,9 @@ def publishing_step(placement: Placement) -> Step:
     graph = Graph()
     with graph.job("publish"):
         for bucket in placement.buckets:
-            update.publish(graph, bucket)
+            with update.holding(graph, bucket):
+                shards = update.narrow(graph, bucket)
+            update.publish(graph, bucket, shards)
     return Step(graph, [Task(job, 0) for job in graph.jobs])
 
 
@@ -44,8 +52,9 @@ class State:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self.memory = Memory(placement.device)
-        self.memory.allocate(_buffers(placement))
+        self.memory.allocate(_resident(placement))
         for bucket in placement.buckets:
+            self.memory.allocate(bucket.offloaded, offload=True)
             for view in bucket.views():
                 self.memory.alias(*view)
 

@@ -1,18 +1,19 @@
 """The training and evaluation steps of one worker, each as one graph of jobs and the order in which they run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.backward import Tape, differentiate
-from gpt_static.backend.graph import Graph, Value
+from gpt_static.backend.graph import Graph, Operation, Value
 from gpt_static.errors import InputError
 from gpt_static.model.criterion import masked_sum, token_losses
 from gpt_static.model.table import Segment
 from gpt_static.parallel import schedule
 from gpt_static.parallel.layers import Layers
 from gpt_static.parallel.schedule import BACKWARD, FORWARD, UPDATE, Task, job_name, receive_job, send_job
-from gpt_static.program import scalars, update
+from gpt_static.program import recompute, scalars, update
 from gpt_static.program.holders import DropoutSite, Holders
 from gpt_static.program.placement import Chunk, Placement
 from gpt_static.program.weights import Weights
@@ -61,7 +62,9 @@ class _Builder:
             x = None if chunk.is_first else self._receive(FORWARD, chunk)
             tapes = self._tapes[chunk.index] = []
             with self.graph.job(job_name(FORWARD, chunk.index)):
-                for segment in chunk.body:
+                coming = chunk.body + [self._placement.model.head] * chunk.is_last
+                for index, segment in enumerate(chunk.body):
+                    self.weights.prefetch(*coming[index : index + 2])
                     tapes.append(self._run(segment, x))
                     x = tapes[-1].output
                     self._count_terms(segment, tapes[-1])
@@ -74,12 +77,10 @@ class _Builder:
         for chunk in reversed(self._placement.chunks):
             gradient = self._head_gradient if chunk.is_last else self._receive(BACKWARD, chunk)
             with self.graph.job(job_name(BACKWARD, chunk.index)):
-                for segment, tape in zip(reversed(chunk.body), reversed(self._tapes[chunk.index]), strict=True):
-                    if self._placement.strategy.recompute:
-                        tape = self._run(segment, tape.input)
-                        gradient = self._differentiate(tape, gradient, tape.weights)
-                    else:
-                        gradient = self._differentiate(tape, gradient, self.weights.fetch(segment))
+                coming = chunk.body[::-1]
+                for index, tape in enumerate(reversed(self._tapes[chunk.index])):
+                    self.weights.prefetch(*coming[index : index + 2])
+                    gradient = self._go_back(coming[index], tape, gradient)
             if not chunk.is_first:
                 self._send(BACKWARD, chunk, gradient)
 
@@ -87,16 +88,32 @@ class _Builder:
         self.graph.drop_unused()
         return Step(self.graph, orders[self._placement.rings.stage], tuple(self._holders.sites))
 
+    def _go_back(self, segment: Segment, tape: Tape, gradient: Value) -> Value:
+        granularity = self._placement.recomputes(segment)
+        if granularity is None:
+            return self._differentiate(segment, tape, gradient, self.weights.fetch(segment))
+        again = self._run(segment, tape.input)
+        gradient = self._differentiate(segment, again, gradient, again.weights)
+        if granularity != "full":
+            recompute.keep_all_but_attention(tape, again, granularity)
+        return gradient
+
     def _run(self, segment: Segment, x: Value) -> Tape:
         placement, weights = self._placement, self.weights.fetch(segment)
         precision, split = placement.strategy.precision, placement.strategy.sequence_parallel
-        layers = Layers(
-            weights, self._holders, placement.rings.model, precision, placement.device, sequence_parallel=split
-        )
+        attention: list[Operation] = []
+
+        @contextmanager
+        def noting() -> Iterator[None]:
+            with self.graph.recording() as core:
+                yield
+            attention.extend(core)
+
+        layers = Layers(weights, self._holders, placement.rings.model, precision, placement.device, None, split, noting)
         with self.graph.recording() as made:
             y, terms = segment.run(layers, x)
             terms = {name: ops.cast(term, "float32") for name, term in terms.items()}
-        return Tape(made, x, weights, y, terms)
+        return Tape(made, x, weights, y, terms, attention)
 
     def _count_terms(self, segment: Segment, tape: Tape) -> None:
         wanted = [self._placement.stream_shape[0], 1]
@@ -122,23 +139,23 @@ class _Builder:
             losses = token_losses(head.output, labels, placement.model.config.vocab_size, placement.rings.model)
         if self._training:
             tape = replace(head, ops=[*head.ops, *made], output=losses)
-            self._head_gradient = self._differentiate(tape, loss_gradient, tape.weights)
+            self._head_gradient = self._differentiate(placement.model.head, tape, loss_gradient, tape.weights)
         ops.accumulate(graph.variable(scalars.LOSS_SUM), masked_sum(losses, mask))
         ops.accumulate(graph.variable(scalars.TOKEN_COUNT), ops.sum_rows(mask))
 
-    def _differentiate(self, tape: Tape, gradient: Value, weights: Mapping[str, Value]) -> Value:
+    def _differentiate(self, segment: Segment, tape: Tape, gradient: Value, weights: Mapping[str, Value]) -> Value:
         of_terms = ops.multiply(self._stream_mask(), self.graph.variable(scalars.TOKEN_WEIGHT)) if tape.terms else None
         result = differentiate(tape, gradient, weights, [self._placement.rings.model], self.weights.deliver, of_terms)
-        self.weights.flush()
+        self.weights.flush(segment)
         return result
 
     def _send(self, direction: str, chunk: Chunk, x: Value) -> None:
-        rings = self._placement.rings
-        with self.graph.job(job_name(send_job(direction), chunk.index)):
-            collectives.send(x, rings.next if direction == FORWARD else rings.previous)
+        link = self._placement.rings.next if direction == FORWARD else self._placement.rings.to_previous
+        with self.graph.job(job_name(send_job(direction), chunk.index)), self.graph.on(link.lane):
+            collectives.send(x, link)
 
     def _receive(self, direction: str, chunk: Chunk) -> Value:
         placement = self._placement
-        link = placement.rings.previous if direction == FORWARD else placement.rings.next
+        link = placement.rings.previous if direction == FORWARD else placement.rings.from_next
         with self.graph.job(job_name(receive_job(direction), chunk.index)):
             return collectives.receive(placement.stream_shape, placement.strategy.precision.storage, link)

@@ -1,6 +1,7 @@
 """The job that ends a step: reduce the gradients, clip them by their global norm, and apply the optimizer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import paddle
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.graph import Graph, Value, Variable
 from gpt_static.optim.shard import Shard
-from gpt_static.program import scalars
+from gpt_static.program import reduction, scalars
 from gpt_static.program.buckets import Bucket
 from gpt_static.program.placement import Placement
 
@@ -23,7 +24,10 @@ class _Stretch(NamedTuple):
 
 def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> None:
     """`direct` has the gradients that no bucket sums, by parameter."""
-    work = [(bucket, _stretches(graph, placement, bucket, direct)) for bucket in placement.buckets]
+    for bucket in placement.buckets:
+        if bucket.sums_gradients and not reduction.is_early(placement, bucket):
+            reduction.reduce_late(graph, placement, bucket)
+    work = [(bucket, _stretches(graph, bucket, direct)) for bucket in placement.buckets]
     squares = [
         ops.scale(ops.sum_of_squares(stretch.gradient), 1 / _copies(placement, bucket))
         for bucket, stretches in work
@@ -43,15 +47,16 @@ def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> N
     numbers = {name: graph.variable(scalars.for_optimizer(name)) for name in optimizer.scalars(1)}
     for bucket, stretches in work:
         decay, is_hidden = options.weight_decay if bucket.typical.decays else 0.0, bucket.typical.hidden_matrix
-        for gradient, variables in stretches:
-            master, *tensors = map(graph.variable, variables)
-            state = dict(zip(bucket.state_kinds, tensors, strict=True))
-            optimizer.update(
-                Shard(master, ops.multiply(gradient, factor), state, decay, is_hidden, rate, numbers, skip)
-            )
-        if bucket.sums_gradients:
-            ops.zero(graph.variable(bucket.gradient))
-        publish(graph, bucket)
+        with holding(graph, bucket):
+            for gradient, variables in stretches:
+                master, *tensors = map(graph.variable, variables)
+                state = dict(zip(bucket.state_kinds, tensors, strict=True))
+                scaled = ops.multiply(gradient, factor)
+                optimizer.update(Shard(master, scaled, state, decay, is_hidden, rate, numbers, skip))
+            if bucket.sums_gradients:
+                ops.zero(graph.variable(bucket.gradient))
+            shards = narrow(graph, bucket)
+        publish(graph, bucket, shards)
     ops.store(graph.variable(scalars.report(placement)), ops.concat([loss, count, norm, *terms], 0))
 
 
@@ -61,33 +66,28 @@ def report_loss(graph: Graph, placement: Placement) -> None:
     ops.store(graph.variable(scalars.report(placement)), ops.concat(totals, 0))
 
 
-def publish(graph: Graph, bucket: Bucket) -> None:
-    """Bring the weights that forward reads up to date with every rank's master shard."""
-    for weights in bucket.published:
-        shard = ops.cast(graph.variable(bucket.master), weights.dtype)
-        ops.store(graph.variable(weights), collectives.all_gather(shard, bucket.ring) if bucket.level < 3 else shard)
+def holding(graph: Graph, bucket: Bucket) -> AbstractContextManager[None]:
+    """For ops on the bucket's master weights and state. Offloaded ones come to the device for this block alone."""
+    return graph.part() if bucket.offloaded else nullcontext()
 
 
-def _stretches(graph: Graph, placement: Placement, bucket: Bucket, direct: Mapping[str, Value]) -> list[_Stretch]:
+def narrow(graph: Graph, bucket: Bucket) -> list[Value]:
+    """The master shard in the type of each of the bucket's published weights."""
+    return [ops.cast(graph.variable(bucket.master), weights.dtype) for weights in bucket.published]
+
+
+def publish(graph: Graph, bucket: Bucket, shards: Sequence[Value]) -> None:
+    """Bring the weights that forward reads up to date with every rank's `narrow` shards."""
+    with graph.on(bucket.ring.lane if bucket.level < 3 else None):
+        for weights, shard in zip(bucket.published, shards, strict=True):
+            whole = collectives.all_gather(shard, bucket.ring) if bucket.level < 3 else shard
+            ops.store(graph.variable(weights), whole)
+
+
+def _stretches(graph: Graph, bucket: Bucket, direct: Mapping[str, Value]) -> list[_Stretch]:
     if bucket.sums_gradients:
-        return [_Stretch(_reduce(graph, placement, bucket), (bucket.master, *bucket.state))]
+        return [_Stretch(graph.variable(reduction.reduced(bucket)), (bucket.master, *bucket.state))]
     return [_Stretch(direct[slot.parameter.name], bucket.state_of(slot)) for slot in bucket.slots]
-
-
-def _reduce(graph: Graph, placement: Placement, bucket: Bucket) -> Value:
-    """This worker's shard of the bucket's gradient, summed over the global batch."""
-    gradient = graph.variable(bucket.gradient)
-    if bucket.level == 1:
-        # The shard is kept where it already lies, so that no second copy of the gradients builds up.
-        shard = collectives.reduce_scatter(gradient, bucket.ring)
-        gradient = graph.variable(bucket.gradient_shard)
-        ops.store(gradient, shard)
-    # Each rank has applied its copy only to its own tokens or features.
-    if not bucket.is_split and (placement.strategy.sequence_parallel or bucket.typical.partial_gradient):
-        gradient = collectives.all_reduce_in_place(gradient, placement.rings.model)
-    if bucket.tied:
-        gradient = collectives.all_reduce_in_place(gradient, placement.rings.tied)
-    return collectives.all_reduce_in_place(gradient, placement.rings.data)
 
 
 def _copies(placement: Placement, bucket: Bucket) -> int:

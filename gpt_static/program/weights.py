@@ -3,6 +3,7 @@
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.graph import Graph, Value
 from gpt_static.model.table import Segment
+from gpt_static.program import reduction
 from gpt_static.program.buckets import Bucket
 from gpt_static.program.placement import Placement
 
@@ -11,22 +12,29 @@ class Weights:
     def __init__(self, graph: Graph, placement: Placement) -> None:
         self._graph = graph
         self._precision = placement.strategy.precision
-        self._head = placement.model.head
+        self._placement = placement
+        self._gathered: dict[tuple[int, str], Value] = {}
         self._places = {slot.parameter.name: (bucket, slot) for bucket in placement.buckets for slot in bucket.slots}
         self._waiting: dict[str, Value] = {}
         self.direct: dict[str, Value] = {}
         """The gradients of the parameters whose buckets do not sum them."""
+
+    def prefetch(self, *segments: Segment) -> None:
+        """With overlap, start to gather the weights of the next segments that this job will fetch."""
+        for segment in segments if self._placement.rings.sharding.lane else ():
+            for bucket in self._buckets(segment):
+                if bucket.level == 3 and (id(segment), bucket.name) not in self._gathered:
+                    self._start_gather(segment, bucket)
 
     def fetch(self, segment: Segment) -> dict[str, Value]:
         """The segment's weights in the types that it computes in. Gathered copies live only while it runs."""
         found: dict[str, Value] = {}
         for parameter in segment.parameters:
             bucket, slot = self._places[parameter.name]
-            dtype = self._precision.of_weight(parameter.role, in_head=segment is self._head)
             if bucket.level < 3:
-                found[parameter.name] = self._graph.variable(bucket.weight_of(slot, dtype))
+                found[parameter.name] = self._graph.variable(bucket.weight_of(slot, self._dtype(segment, bucket)))
             elif parameter.name not in found:
-                found |= self._gather(bucket, dtype)
+                found |= self._gather(segment, bucket)
         return found
 
     def deliver(self, name: str, gradient: Value) -> None:
@@ -39,18 +47,35 @@ class Weights:
         else:
             _hold(self._waiting, name, ops.reshape(ops.cast(gradient, "float32"), [slot.box.size]))
 
-    def flush(self) -> None:
+    def flush(self, segment: Segment) -> None:
         """End a segment's backward pass. From level 2, each rank keeps only its shard of the summed gradients."""
         while self._waiting:
             bucket, _ = self._places[next(iter(self._waiting))]
             parts = [self._waiting.pop(slot.parameter.name) for slot in bucket.slots]
             padding = [ops.constant(0, [size]) for size in _sizes(bucket)[len(parts) :]]
-            shard = collectives.reduce_scatter(ops.concat(parts + padding, 0), bucket.ring)
-            ops.accumulate(self._graph.variable(bucket.gradient), shard)
+            whole = ops.concat(parts + padding, 0)
+            with self._graph.on(bucket.ring.lane):
+                ops.accumulate(self._graph.variable(bucket.gradient), collectives.reduce_scatter(whole, bucket.ring))
+        for bucket in self._buckets(segment):
+            if reduction.is_early(self._placement, bucket):
+                reduction.reduce_early(self._graph, self._placement, bucket)
 
-    def _gather(self, bucket: Bucket, dtype: str) -> dict[str, Value]:
-        shard = self._graph.variable(bucket.weights(dtype))
-        parts = ops.split(collectives.all_gather(shard, bucket.ring), _sizes(bucket), 0)
+    def _buckets(self, segment: Segment) -> list[Bucket]:
+        found = (self._places[parameter.name][0] for parameter in segment.parameters)
+        return list({bucket.name: bucket for bucket in found}.values())
+
+    def _dtype(self, segment: Segment, bucket: Bucket) -> str:
+        return self._precision.of_weight(bucket.typical.role, in_head=segment is self._placement.model.head)
+
+    def _start_gather(self, segment: Segment, bucket: Bucket) -> None:
+        with self._graph.on(bucket.ring.lane):
+            shard = self._graph.variable(bucket.weights(self._dtype(segment, bucket)))
+            self._gathered[id(segment), bucket.name] = collectives.all_gather(shard, bucket.ring)
+
+    def _gather(self, segment: Segment, bucket: Bucket) -> dict[str, Value]:
+        if (id(segment), bucket.name) not in self._gathered:
+            self._start_gather(segment, bucket)
+        parts = ops.split(self._gathered.pop((id(segment), bucket.name)), _sizes(bucket), 0)
         pairs = zip(bucket.slots, parts, strict=False)
         return {slot.parameter.name: ops.reshape(part, slot.box.shape) for slot, part in pairs}
 

@@ -40,7 +40,7 @@ def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
     yield f"Target: {device.kind}" + (f", taken to have compute capability {device.capability}" if imagined else "")
 
     lowering.load_libraries(Device("cpu") if imagined else device)
-    topology = Topology(layout)
+    topology = Topology(layout, strategy.overlap)
     rings = [topology.rings(rank) for rank in range(layout.workers)]
     scripts: dict[tuple[int, int], list[Collective]] = {}
     for own in rings:
@@ -59,12 +59,16 @@ def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
 
 def _build(step: Step, placement: Placement) -> list[Collective]:
     """Lower the step for its device, and return its collectives in the order in which they would run."""
-    names = {ring.id: ring.name for ring in placement.rings.shared()}
-    calls: dict[str, list[Collective]] = {job: [] for job in step.graph.jobs}
+    rings = {ring.id: ring for ring in placement.rings.shared()}
+    calls: dict[str, list[tuple[bool, Collective]]] = {job: [] for job in step.graph.jobs}
     for op in step.graph.ops:
         if call := collectives.describe(op):
-            calls[step.graph.jobs[op.chunk_id]].append(
-                Collective(call.kind, names[call.ring_id], call.shape, call.dtype)
-            )
+            tag, ring = step.graph.tags[op.chunk_id], rings[call.ring_id]
+            if tag.lane != ring.lane:
+                raise AssertionError(f"{op.name()} on the {ring.name} ring is not on that ring's lane")
+            calls[tag.job].append((tag.last_only, Collective(call.kind, ring.name, call.shape, call.dtype)))
     lowering.lower(step.graph, placement.device)
-    return [call for task in step.order for call in calls[task.name]]
+    last = placement.strategy.layout.micro_batches - 1
+    return [
+        call for task in step.order for last_only, call in calls[task.name] if task.micro_batch == last or not last_only
+    ]

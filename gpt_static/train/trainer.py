@@ -46,7 +46,7 @@ class Trainer:
         config, device, output_dir = inputs.config, peers.device, inputs.config.files.output_dir
         self._inputs, self._peers, self._options = inputs, peers, config.loop
         strategy = make_strategy(inputs.layout, config.parallel, config.hardware, device)
-        rings = Topology(strategy.layout).rings(join(strategy.fleet))
+        rings = Topology(strategy.layout, strategy.overlap).rings(join(strategy.fleet))
         self._signals = resources.enter_context(StopSignals())
         check_same_inputs(inputs, peers)
         check_shared_folder(output_dir, peers)

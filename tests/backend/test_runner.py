@@ -98,7 +98,9 @@ def test_parts_keep_writes_in_place_lists_and_integers(monkeypatch, part_ops):
         ops.store(graph.variable(RESULT), ops.add(ops.cast(whole, "float32"), total))
     parts = cutting.cut(graph, Device("cpu").place())["job"]
     assert (len(parts) > 1) == (part_ops < 1000)
-    assert all(value.dtype.name == "FLOAT32" for part in parts for value in part.global_block().kwargs().values())
+    assert all(
+        value.dtype.name == "FLOAT32" for part in parts for value in part.program.global_block().kwargs().values()
+    )
     runner, memory = runner_of(graph, [("job", 0)])
     runner.run({"x": np.array([1, 10], np.float32)})
     np.testing.assert_array_equal(memory.read(TOTAL), [2, 20])

@@ -11,6 +11,7 @@ NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "adam
 DEGREES = {"dp": "dp_degree", "sh": "sharding_degree", "pp": "pp_degree", "mp": "mp_degree"}
 OTHERS = {"stage": "sharding_stage", "micro": "micro_batch_size", "recompute": "use_recompute"}
 OTHERS |= {"virtual": "virtual_pp_degree", "sequence": "sequence_parallel"}
+OTHERS |= {"overlap": "overlap_comm", "offload": "optimize_offload"}
 
 
 def flags_of(layout):

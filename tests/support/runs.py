@@ -54,7 +54,8 @@ def run_command(*arguments, timeout=300, **options):
 
 def as_arguments(flags):
     words = (
-        [f"--{name}", *value] if isinstance(value, list) else [f"--{name}={value}"] for name, value in flags.items()
+        [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+        for name, value in flags.items()
     )
     return [word for flag in words for word in flag]
 

@@ -51,7 +51,7 @@ def test_it_catches_a_swapped_send(workspace, monkeypatch):
 
     honest = schedule.training_schedule
     monkeypatch.setattr(schedule, "training_schedule", swapped)
-    with pytest.raises(gpt_static.RunError, match=r"do not pair up: .*send of .* on its previous ring"):
+    with pytest.raises(gpt_static.RunError, match=r"deadlocks: .*send of .* on its to_previous ring"):
         dry_run(workspace)
 
 

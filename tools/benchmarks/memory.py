@@ -2,7 +2,7 @@
 
 import argparse
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from harness import Shape, Trainer, cpu_name, our_command, write_inputs
 
 ACTIVATION_HEAVY = Shape(12, 128, 4, 512, 8, 256)
 WEIGHT_HEAVY = Shape(12, 768, 12, 16, 1, 1024)
-CASES: Mapping[str, tuple[Shape, list[dict[str, int | str]]]] = {
+CASES: Mapping[str, tuple[Shape, Sequence[Mapping[str, object]]]] = {
     "recompute": (ACTIVATION_HEAVY, [{}, {"use_recompute": 1}]),
     "amp": (ACTIVATION_HEAVY, [{}, *({"use_amp": 1, "amp_level": level} for level in ("O1", "O2"))]),
     "sharding": (WEIGHT_HEAVY, [{}, *({"sharding_degree": 4, "sharding_stage": stage} for stage in (1, 2, 3))]),
@@ -20,7 +20,7 @@ CASES: Mapping[str, tuple[Shape, list[dict[str, int | str]]]] = {
 }
 
 
-def peak_megabytes(shape: Shape, flags: Mapping[str, int | str]) -> float:
+def peak_megabytes(shape: Shape, flags: Mapping[str, object]) -> float:
     """Of the largest worker, after two steps."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -29,13 +29,13 @@ def peak_megabytes(shape: Shape, flags: Mapping[str, int | str]) -> float:
             return trainer.peak_bytes() / 1e6
 
 
-def above_bare(shape: Shape, flags: Mapping[str, int | str]) -> float:
+def above_bare(shape: Shape, flags: Mapping[str, object]) -> float:
     degrees = {name: value for name, value in flags.items() if name.endswith("_degree")}
     bare = replace(shape, layers=4, hidden=shape.heads, seq_len=2, batch=1, vocabulary=8)
     return peak_megabytes(shape, flags) - peak_megabytes(bare, degrees)
 
 
-def activations(shape: Shape, flags: Mapping[str, int | str]) -> float:
+def activations(shape: Shape, flags: Mapping[str, object]) -> float:
     """What a micro-batch of twice the size adds. The weights and the executor take no part in that."""
     return peak_megabytes(replace(shape, batch=2 * shape.batch), flags) - peak_megabytes(shape, flags)
 

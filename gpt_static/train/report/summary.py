@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpt_static.backend import kernels
 from gpt_static.backend.device import Device
 from gpt_static.backend.process import thread_count
-from gpt_static.config.train import DeviceOptions, LoopOptions, OptimizerOptions, TrainConfig
+from gpt_static.config.train import DeviceOptions, LoopOptions, OptimizerOptions, ParallelOptions, TrainConfig
 from gpt_static.model.table import Model
 from gpt_static.optim.optimizer import OWN_FLAGS
 from gpt_static.parallel.strategy import Strategy
@@ -80,6 +80,13 @@ def idle_flags(config: TrainConfig, strategy: Strategy) -> Iterator[str]:
         yield from ["--sharding_stage (with --sharding_degree 1)"] * (parallel.sharding_stage != 1)
     if parallel.sequence_parallel and parallel.mp_degree == 1:
         yield "--sequence_parallel (with --mp_degree 1)"
+    if not parallel.use_recompute:
+        finer = changed(parallel, ParallelOptions(), "recompute_granularity", "no_recompute_layers")
+        yield from (f"{flag} (without --use_recompute)" for flag in finer)
+    if parallel.optimize_offload and not strategy.offload:
+        yield "--optimize_offload (a CPU's state is in host memory anyway)"
+    if parallel.overlap_comm and not strategy.overlap:
+        yield "--overlap_comm (without replicas or stages)"
     if optimizer.lr_decay_style == "none":
         yield from (f"{flag} (with a constant rate)" for flag in changed(optimizer, OptimizerOptions(), *_RATE_FLAGS))
     elif optimizer.lr_decay_style == "constant":

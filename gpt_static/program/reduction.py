@@ -1,0 +1,44 @@
+"""Sum a bucket's gradient over the workers: in the update or, with overlap, during the last backward pass."""
+
+from gpt_static.backend import collectives, ops
+from gpt_static.backend.graph import Graph, Variable
+from gpt_static.program.buckets import Bucket
+from gpt_static.program.placement import Placement
+
+
+def reduced(bucket: Bucket) -> Variable:
+    """Where this worker's shard of the sum ends up. At level 1 it stays where it lies, so no second copy builds up."""
+    return bucket.gradient_shard if bucket.level == 1 else bucket.gradient
+
+
+def is_early(placement: Placement, bucket: Bucket) -> bool:
+    """Whether one segment's backward pass completes it, and only the replicas have terms of it."""
+    alone = not (bucket.typical.is_vector or bucket.tied or _is_partial(placement, bucket))
+    return alone and placement.rings.replica_lane is not None
+
+
+def reduce_early(graph: Graph, placement: Placement, bucket: Bucket) -> None:
+    with graph.part(placement.rings.replica_lane, last_only=True):
+        _scatter(graph, bucket)
+        collectives.all_reduce_in_place(graph.variable(reduced(bucket)), placement.rings.data)
+
+
+def reduce_late(graph: Graph, placement: Placement, bucket: Bucket) -> None:
+    rings = placement.rings
+    with graph.on(bucket.ring.lane):
+        _scatter(graph, bucket)
+    for ring in [rings.model] * _is_partial(placement, bucket) + [rings.tied] * bucket.tied + [rings.data]:
+        with graph.on(ring.lane):
+            collectives.all_reduce_in_place(graph.variable(reduced(bucket)), ring)
+
+
+def _scatter(graph: Graph, bucket: Bucket) -> None:
+    """From level 2, each micro-batch has done this."""
+    if bucket.level == 1:
+        shard = collectives.reduce_scatter(graph.variable(bucket.gradient), bucket.ring)
+        ops.store(graph.variable(bucket.gradient_shard), shard)
+
+
+def _is_partial(placement: Placement, bucket: Bucket) -> bool:
+    """Whether each rank of the model ring has applied its copy only to its own tokens or features."""
+    return not bucket.is_split and (placement.strategy.sequence_parallel or bucket.typical.partial_gradient)
