@@ -127,10 +127,13 @@ class Peers:
         with self._using_store(_describe("the rendezvous", ring)) as store:
             if self.device.kind == "cpu":
                 gloo.open_ring(ring, store, self.timeout)
+                return
+            manager, members = core.CommContextManager, hashlib.sha256(f"{ring.id} {ring.ranks}".encode()).hexdigest()
+            if self.device.custom_type:
+                manager.create_xccl_comm_context(store, str(ring.id), self.device.place(), ring.rank, ring.size, members)
             else:
-                members = hashlib.sha256(f"{ring.id} {ring.ranks}".encode()).hexdigest()
-                core.CommContextManager.set_device_id(self.device.index)
-                core.CommContextManager.create_nccl_comm_context(store, str(ring.id), ring.rank, ring.size, members)
+                manager.set_device_id(self.device.index)
+                manager.create_nccl_comm_context(store, str(ring.id), ring.rank, ring.size, members)
 
     @contextmanager
     def _using_store(self, work: str) -> Iterator[Any]:

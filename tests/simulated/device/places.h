@@ -1,0 +1,50 @@
+// Where Paddle's GPU kernels take their arguments. What is not listed is on the device.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "paddle/phi/common/backend.h"
+
+namespace simulated {
+
+enum class Use {
+  kDevice,  // The kernel hands the pointer to the device.
+  kHost,    // It reads or writes the values on the host.
+  kEither,  // It looks where the tensor is.
+  kShape,   // It reads no values.
+};
+
+struct Place {
+  phi::Backend declared;  // By `SetBackend` in the registration. Paddle copies an input to a backend that is named.
+  Use use;
+};
+
+struct Places {
+  std::map<size_t, Place> inputs, outputs;
+};
+
+inline const Places& places_of(const std::string& kernel) {
+  constexpr auto kAny = phi::Backend::ALL_BACKEND, kCpu = phi::Backend::CPU, kUnsaid = phi::Backend::UNDEFINED;
+  constexpr auto kOwn = phi::Backend::CUSTOM;  // No `SetBackend`.
+  constexpr Place either{kAny, Use::kEither}, shape{kAny, Use::kShape};
+  static const Places none;
+  static const std::map<std::string, Places> table = {
+      // The powers of the betas, and the flag that skips the update.
+      {"adamw", {{{6, either}, {7, either}, {9, either}}, {{4, {kUnsaid, Use::kEither}}, {5, {kUnsaid, Use::kEither}}}}},
+      // Seeds.
+      {"dropout", {{{1, either}}, {}}},
+      {"flash_attn", {{{3, {kAny, Use::kHost}}}, {{3, {kOwn, Use::kHost}}}}},
+      {"flash_attn_grad", {{{5, {kCpu, Use::kHost}}}, {}}},
+      {"fused_dropout_add", {{{2, {kOwn, Use::kEither}}}, {{1, {kOwn, Use::kHost}}}}},
+      {"fused_dropout_add_grad", {{{0, {kCpu, Use::kHost}}}, {}}},
+      {"full_like", {{{0, shape}}, {}}},
+      {"shape", {{{0, shape}}, {{0, {kCpu, Use::kHost}}}}},
+      {"shape64", {{{0, shape}}, {{0, {kCpu, Use::kHost}}}}},
+      {"assign", {{{0, either}}, {}}},
+  };
+  const auto found = table.find(kernel);
+  return found == table.end() ? none : found->second;
+}
+
+}  // namespace simulated
