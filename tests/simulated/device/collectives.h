@@ -68,7 +68,8 @@ class Collective {
 
   void identity() {
     const char* in = behind(input(0).data());
-    scheduler().launch(stream_of(device_), [in, out = output(0), bytes = bytes_of(input(0))] { std::memmove(out, in, bytes); });
+    scheduler().launch(stream_of(device_),
+                       [in, out = output(0), bytes = bytes_of(input(0))] { std::memmove(out, in, bytes); });
   }
 
   // Each rank has some columns of the logits. It gets those of the softmax, and the whole loss.
@@ -86,7 +87,8 @@ class Collective {
         double largest = -INFINITY, sum = 0;
         for (int64_t at = 0; at < width; ++at) largest = std::fmax(largest, logit(at));
         for (int64_t at = 0; at < width; ++at) sum += std::exp(logit(at) - largest);
-        for (int64_t at = 0; at < columns; ++at) softmax[row * columns + at] = std::exp(logit(first + at) - largest) / sum;
+        for (int64_t at = 0; at < columns; ++at)
+          softmax[row * columns + at] = std::exp(logit(first + at) - largest) / sum;
         loss[row] = labels[row] == ignored ? 0 : std::log(sum) + largest - logit(labels[row]);
       }
     });
@@ -158,7 +160,8 @@ inline void transfer(phi::KernelContext* context, phi::DeviceContext& device, bo
   const size_t bytes = bytes_of(*tensor);
   const int sender = sending ? ring.rank : 1 - ring.rank;
   ring.exchange(
-      stream_of(device), "a transfer from " + std::to_string(sender) + " in " + phi::DataTypeToString(tensor->dtype()), bytes,
+      stream_of(device), "a transfer from " + std::to_string(sender) + " in " + phi::DataTypeToString(tensor->dtype()),
+      bytes,
       [=](char* message) {
         if (sending) std::memcpy(message, address, bytes);
       },

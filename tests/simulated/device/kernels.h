@@ -6,6 +6,7 @@
 #include <set>
 
 #include "collectives.h"
+#include "widening.h"
 
 namespace simulated {
 
@@ -49,18 +50,17 @@ inline phi::KernelFn function_of(const std::string& name, DataType type, const p
   return [kept](phi::KernelContext* call) { Launch::start(kept->first, kept->second, *call); };
 }
 
-inline void refuse_eager_call() { fail("kernels run in static programs only"); }
-
 template <class Arguments>
 void declare(Arguments& arguments, const std::map<size_t, Place>& places, phi::Backend own) {
   for (size_t slot = 0; slot < arguments.size(); ++slot) {
-    const bool is_set = places.count(slot) && places.at(slot).declared != phi::Backend::CUSTOM;
-    arguments[slot].SetBackend(is_set ? places.at(slot).declared : own);
+    const phi::Backend declared = place_of(places, slot).declared;
+    arguments[slot].SetBackend(declared == kOwn ? own : declared);
   }
 }
 
 inline void register_kernels() {
   load_arithmetic();
+  add_16_bit_kernels();
   // Paddle's own, which are the same code on a GPU.
   const std::set<std::string> copies = {"memcpy", "memcpy_h2d", "memcpy_d2h", "shadow_feed", "shadow_feed_tensors"};
   const phi::Backend own = phi::TransToPhiBackend(phi::CustomPlace(kDeviceType, 0));

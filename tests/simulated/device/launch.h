@@ -24,6 +24,8 @@ inline size_t bytes_of(const DenseTensor& tensor) { return tensor.numel() * phi:
 
 inline phi::DeviceContext* host_context() { return phi::DeviceContextPool::Instance().Get(phi::CPUPlace()); }
 
+inline void refuse_eager_call() { fail("kernels run in static programs only"); }
+
 // It keeps no device tensor alive, only addresses: memory that is reused too soon gives wrong values, as on a GPU.
 class Launch {
  public:
@@ -33,14 +35,15 @@ class Launch {
     for (size_t slot = 0; slot < kernel.args_def().input_defs().size(); ++slot) {
       paddle::small_vector<const phi::TensorBase*> tensors;
       for (int at = call.InputRangeAt(slot).first; at < call.InputRangeAt(slot).second; ++at)
-        tensors.push_back(input(dense(call.MutableInputAt(at)), slot, use_of(places.inputs, slot)));
+        tensors.push_back(input(dense(call.MutableInputAt(at)), slot, place_of(places.inputs, slot).use));
       call_.EmplaceBackInputs(tensors);
     }
     for (size_t at = 0; at < call.AttrsSize(); ++at) call_.EmplaceBackAttr(attribute(call.AttrAt(at)));
     for (size_t slot = 0; slot < kernel.args_def().output_defs().size(); ++slot) {
       paddle::small_vector<phi::TensorBase*> tensors;
       for (int at = call.OutputRangeAt(slot).first; at < call.OutputRangeAt(slot).second; ++at)
-        tensors.push_back(output(const_cast<DenseTensor*>(dense(call.MutableOutputAt(at))), use_of(places.outputs, slot)));
+        tensors.push_back(
+            output(const_cast<DenseTensor*>(dense(call.MutableOutputAt(at))), place_of(places.outputs, slot)));
       call_.EmplaceBackOutputs(tensors);
     }
   }
@@ -61,10 +64,6 @@ class Launch {
     size_t bytes;
     DataType type;
   };
-
-  static Use use_of(const std::map<size_t, Place>& places, size_t slot) {
-    return places.count(slot) ? places.at(slot).use : Use::kDevice;
-  }
 
   const DenseTensor* dense(const phi::TensorBase* tensor) const {
     if (tensor && !DenseTensor::classof(tensor)) fail(name_ + " was given something other than a dense tensor");
@@ -106,8 +105,8 @@ class Launch {
     if (use == Use::kShape || !tensor->initialized() || !tensor->numel()) return shape_of(*tensor);
     const bool on_device = is_on_device(tensor->data());
     if (use == (on_device ? Use::kHost : Use::kDevice))
-      fail("input " + std::to_string(slot) + " of " + name_ + " is in the wrong place: a GPU's kernel reads it on the " +
-           (on_device ? "host" : "device"));
+      fail("input " + std::to_string(slot) + " of " + name_ +
+           " is in the wrong place: a GPU's kernel reads it on the " + (on_device ? "host" : "device"));
     return on_device ? view_of(*tensor) : copy_of(*tensor);
   }
 
@@ -120,10 +119,11 @@ class Launch {
     return copies;
   }
 
-  DenseTensor* output(DenseTensor* tensor, Use use) {
+  DenseTensor* output(DenseTensor* tensor, Place place) {
     if (!tensor) return nullptr;
-    if (use == Use::kHost) return for_host_.emplace_back(tensor, shape_of(*tensor)).second;
-    if (use == Use::kEither && tensor->initialized() && !is_on_device(tensor->data())) return copy_of(*tensor);
+    if (place.adjust) place.adjust(*tensor);
+    if (place.use == Use::kHost) return for_host_.emplace_back(tensor, shape_of(*tensor)).second;
+    if (place.use == Use::kEither && tensor->initialized() && !is_on_device(tensor->data())) return copy_of(*tensor);
     // Paddle infers no shape for a result that is not wanted.
     const bool is_inferred = tensor->dtype() != DataType::UNDEFINED && tensor->numel() >= 0;
     if (is_inferred) device_.Alloc(tensor, tensor->dtype());
@@ -141,7 +141,8 @@ class Launch {
     for (const auto& [tensor, address, bytes, type] : results_) {
       if (!tensor->initialized() || !tensor->numel()) continue;
       if (bytes_of(*tensor) != bytes || tensor->dtype() != type)
-        fail("a result of " + name_ + " has another size or type than Paddle inferred");
+        fail(name_ + " gave " + phi::DataTypeToString(tensor->dtype()) + "[" + tensor->dims().to_str() +
+             "], where Paddle inferred " + std::to_string(bytes) + " bytes of " + phi::DataTypeToString(type));
       if (tensor->data() != address) std::memmove(address, tensor->data(), bytes);
     }
   }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "paddle/phi/common/backend.h"
+#include "paddle/phi/core/dense_tensor.h"
 
 namespace simulated {
 
@@ -15,26 +16,38 @@ enum class Use {
   kShape,   // It reads no values.
 };
 
+constexpr auto kOwn = phi::Backend::CUSTOM;  // No `SetBackend`.
+
 struct Place {
   phi::Backend declared;  // By `SetBackend` in the registration. Paddle copies an input to a backend that is named.
   Use use;
+  void (*adjust)(phi::DenseTensor&) = nullptr;  // For a result that the kernel makes otherwise than Paddle infers.
 };
 
 struct Places {
   std::map<size_t, Place> inputs, outputs;
 };
 
+inline Place place_of(const std::map<size_t, Place>& places, size_t slot) {
+  return places.count(slot) ? places.at(slot) : Place{kOwn, Use::kDevice};
+}
+
+inline void as_log_sum(phi::DenseTensor& tensor) {
+  tensor.set_type(phi::DataType::FLOAT32);
+  tensor.Resize({tensor.dims()[0], tensor.dims()[1], (tensor.dims()[2] + 127) / 128 * 128});
+}
+
 inline const Places& places_of(const std::string& kernel) {
   constexpr auto kAny = phi::Backend::ALL_BACKEND, kCpu = phi::Backend::CPU, kUnsaid = phi::Backend::UNDEFINED;
-  constexpr auto kOwn = phi::Backend::CUSTOM;  // No `SetBackend`.
   constexpr Place either{kAny, Use::kEither}, shape{kAny, Use::kShape};
   static const Places none;
   static const std::map<std::string, Places> table = {
       // The powers of the betas, and the flag that skips the update.
-      {"adamw", {{{6, either}, {7, either}, {9, either}}, {{4, {kUnsaid, Use::kEither}}, {5, {kUnsaid, Use::kEither}}}}},
+      {"adamw",
+       {{{6, either}, {7, either}, {9, either}}, {{4, {kUnsaid, Use::kEither}}, {5, {kUnsaid, Use::kEither}}}}},
       // Seeds.
       {"dropout", {{{1, either}}, {}}},
-      {"flash_attn", {{{3, {kAny, Use::kHost}}}, {{3, {kOwn, Use::kHost}}}}},
+      {"flash_attn", {{{3, {kAny, Use::kHost}}}, {{2, {kOwn, Use::kDevice, as_log_sum}}, {3, {kOwn, Use::kHost}}}}},
       {"flash_attn_grad", {{{5, {kCpu, Use::kHost}}}, {}}},
       {"fused_dropout_add", {{{2, {kOwn, Use::kEither}}}, {{1, {kOwn, Use::kHost}}}}},
       {"fused_dropout_add_grad", {{{0, {kCpu, Use::kHost}}}, {}}},

@@ -9,7 +9,9 @@ namespace {
 constexpr size_t kDevices = 8, kCapacity = size_t{16} << 30, kNameBytes = 1024;
 std::atomic<size_t> reserved = 0;
 
-Stream* queue(C_Stream stream) { return stream ? reinterpret_cast<Stream*>(stream) : stream_of(current_context(current_device)); }
+Stream* queue(C_Stream stream) {
+  return stream ? reinterpret_cast<Stream*>(stream) : stream_of(current_context(current_device));
+}
 
 Event& moment(C_Event event) { return *reinterpret_cast<Event*>(event); }
 
@@ -37,7 +39,9 @@ void describe_streams(C_DeviceInterface& table) {
     return *stream = reinterpret_cast<C_Stream>(scheduler().create()), C_SUCCESS;
   };
   table.destroy_stream = [](C_Device, C_Stream) { return C_SUCCESS; };
-  table.create_event = [](C_Device, C_Event* event) { return *event = reinterpret_cast<C_Event>(new Event), C_SUCCESS; };
+  table.create_event = [](C_Device, C_Event* event) {
+    return *event = reinterpret_cast<C_Event>(new Event), C_SUCCESS;
+  };
   table.destroy_event = [](C_Device, C_Event event) { return delete &moment(event), C_SUCCESS; };
   table.record_event = [](C_Device, C_Stream stream, C_Event event) {
     return moment(event) = queue(stream)->end(), C_SUCCESS;
@@ -108,6 +112,8 @@ void describe_rings(C_DeviceInterface& table) {
     return std::snprintf(static_cast<char*>(id->data), id->sz, "%s", Ring::create_file().c_str()), C_SUCCESS;
   };
   table.xccl_comm_init_rank = [](size_t size, C_CCLRootId* id, size_t rank, C_CCLComm* ring) {
+    // The CPU build ignores `set_device_id`, and would leave the ring without a device context.
+    phi::distributed::CommContextManager::device_id = current_device;
     return *ring = reinterpret_cast<C_CCLComm>(new Ring(static_cast<const char*>(id->data), rank, size)), C_SUCCESS;
   };
   table.xccl_destroy_comm = [](C_CCLComm) { return C_SUCCESS; };

@@ -1,0 +1,64 @@
+// The 16-bit kernels that a GPU has and the CPU lacks: the fp32 kernel, between two conversions.
+#pragma once
+
+#include "collectives.h"
+
+namespace simulated {
+
+inline DenseTensor converted(const DenseTensor& from, DataType type) {
+  DenseTensor to;
+  to.Resize(from.dims());
+  to.set_type(type);
+  if (!from.initialized()) return to;
+  void* values = host_context()->Alloc(&to, type);
+  with_type(from.dtype(), [&](auto source) {
+    with_type(type, [&](auto target) {
+      for (int64_t at = 0; at < from.numel(); ++at)
+        static_cast<decltype(target)*>(values)[at] =
+            decltype(target)(static_cast<float>(static_cast<const decltype(source)*>(from.data())[at]));
+    });
+  });
+  return to;
+}
+
+inline void run_widened(const phi::Kernel& wide, DataType narrow, phi::KernelContext call) {
+  std::deque<DenseTensor> inputs;
+  for (size_t at = 0; at < call.InputsSize(); ++at) {
+    const auto* tensor = static_cast<const DenseTensor*>(call.MutableInputAt(at));
+    if (tensor && tensor->dtype() == narrow)
+      call.UpdataInput(at, &inputs.emplace_back(converted(*tensor, DataType::FLOAT32)));
+  }
+  std::vector<DenseTensor*> outputs;
+  for (size_t at = 0; at < call.OutputsSize(); ++at) {
+    auto* tensor = call.MutableOutputAt<DenseTensor>(at);
+    if (!tensor || tensor->dtype() != narrow) continue;
+    tensor->clear();
+    tensor->set_type(DataType::FLOAT32);
+    outputs.push_back(tensor);
+  }
+  wide(&call);
+  for (DenseTensor* tensor : outputs) *tensor = converted(*tensor, narrow);
+}
+
+inline void add_16_bit_kernels() {
+  const auto key = [](DataType type) { return phi::KernelKey(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, type); };
+  for (const std::string name : {"matmul", "multiply", "scale", "softmax", "transpose", "slice", "split", "concat"}) {
+    for (const std::string& each : {name, name + "_grad"}) {
+      auto& kernels = phi::KernelFactory::Instance().kernels();
+      if (!kernels.count(each)) continue;
+      const phi::Kernel wide = kernels[each].at(key(DataType::FLOAT32));
+      for (const DataType type : {DataType::BFLOAT16, DataType::FLOAT16}) {
+        if (name != "matmul" && kernels[each].count(key(type))) continue;  // The CPU's takes two matrices only.
+        phi::Kernel kernel([=](phi::KernelContext* call) { run_widened(wide, type, *call); },
+                           reinterpret_cast<void*>(refuse_eager_call));
+        *kernel.mutable_args_def() = wide.args_def();
+        for (auto* arguments : {&kernel.mutable_args_def()->input_defs(), &kernel.mutable_args_def()->output_defs()})
+          for (phi::TensorArgDef& argument : *arguments)
+            if (argument.dtype == DataType::FLOAT32) argument.SetDataType(type);
+        kernels[each][key(type)] = kernel;
+      }
+    }
+  }
+}
+
+}  // namespace simulated
