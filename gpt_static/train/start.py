@@ -68,7 +68,8 @@ def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: Exit
     from gpt_static.train.trainer import Trainer
     from gpt_static.train.workers.patience import patiently
 
-    device = open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
+    hardware = config.hardware
+    device = open_device(hardware.device, our_kernels=hardware.cpu_kernels, deterministic=hardware.deterministic)
     peers = Peers(device, config.parallel.comm_timeout)
     resources.enter_context(peers.naming_failures())
 

@@ -36,7 +36,7 @@ def describe_run(inputs: RunInputs, strategy: Strategy, device: Device) -> Itera
         code = kernels.instruction_set() if device.our_kernels else "Paddle's own"
         yield f"Device: cpu, {thread_count()} thread(s) a worker, {code} kernels"
     else:
-        yield f"Device: gpu, compute capability {device.capability}"
+        yield f"Device: gpu, compute capability {device.capability}.{device.minor_capability}"
     idle = list(idle_flags(inputs.config, strategy))
     options = inputs.config.optimizer
     unread = (name for name in OWN_FLAGS if name not in inputs.optimizer.flags)
@@ -49,6 +49,8 @@ def describe_run(inputs: RunInputs, strategy: Strategy, device: Device) -> Itera
         idle.append("--blend (with one dataset)")
     if device.kind == "gpu" and not inputs.config.hardware.cpu_kernels:
         idle.append("--cpu_kernels (on a GPU)")
+    if inputs.config.hardware.deterministic and (device.kind == "cpu" or device.custom_type):
+        idle.append("--deterministic (without CUDA)")
     if inputs.profiler:
         idle += [f"the profiler's {key}" for key in ("sorted_key", "tracer_option") if getattr(inputs.profiler, key)]
     if idle:
