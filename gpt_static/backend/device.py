@@ -77,7 +77,7 @@ def gpu_count() -> int:
     return int(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else 0
 
 
-def open_device(kind: str | None, *, our_kernels: bool = True) -> Device:
+def open_device(kind: str | None, *, our_kernels: bool = True, deterministic: bool = False) -> Device:
     """Select this worker's device: the one asked for, or else a GPU if there is one."""
     if kind == "cpu" or (kind is None and not gpu_count()):
         paddle.set_device("cpu")
@@ -87,6 +87,8 @@ def open_device(kind: str | None, *, our_kernels: bool = True) -> Device:
         raise InputError(f"--device is gpu, but {cause}. Use --device cpu, or paddlepaddle-gpu on a machine with one.")
     index = paddle.distributed.ParallelEnv().device_id
     custom_type = _custom_type()
+    if deterministic and not custom_type:  # Only a CUDA build has these flags. The second is flash attention's too.
+        paddle.set_flags({"FLAGS_embedding_deterministic": 1, "FLAGS_cudnn_deterministic": True})
     paddle.set_device(f"{custom_type or 'gpu'}:{index}")
     found = core.get_device_properties(custom_type, index) if custom_type else core.get_device_properties(index)
     return Device("gpu", index, found.major, minor_capability=found.minor, custom_type=custom_type)

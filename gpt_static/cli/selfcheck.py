@@ -1,6 +1,7 @@
 """Train tiny models on each layout that this machine allows, and compare them with a reference."""
 
 import argparse
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,6 +30,7 @@ def run(flags: dict[str, Any]) -> None:
     from gpt_static.selfcheck.check import check_layouts
 
     config = from_values(SelfcheckConfig, flags)
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # For the workers too. TF32 would round fp32 factors to 10 bits.
     with untuned_environment():
         start_paddle()
         from gpt_static.backend.device import gpu_count, open_device
@@ -40,8 +42,8 @@ def run(flags: dict[str, Any]) -> None:
     for outcome in check_layouts(device, workers, config.plugins):
         outcomes.append(outcome)
         layout = " ".join(f"--{name}" if v is True else f"--{name} {v}" for name, v in outcome.flags.items())
-        errors = f"loss {outcome.loss_error:.0e}  grad_norm {outcome.norm_error:.0e}"
-        print(f"{'ok  ' if outcome.passed else 'FAIL'}  {errors}  {layout or 'one worker'}", flush=True)
+        errors = "  ".join(f"{name} {error:.0e}" for name, error in outcome.errors.items())
+        print(f"{'ok  ' if outcome.passed else 'FAIL'}  {outcome.activity:8}  {errors:42}  {layout or 'one worker'}", flush=True)
         if outcome.failure:
             print(outcome.failure)
     failed = sum(not outcome.passed for outcome in outcomes)

@@ -214,6 +214,11 @@ class DeviceOptions:
         None, help="The 16-bit type. By default bfloat16, or float16 on a GPU that lacks it."
     )
     scale_loss: float = option(32768.0, above=0, below=1e38, help="The first loss scale of a float16 run.")
+    deterministic: bool = option(
+        False,
+        help="Make a GPU sum gradients in a fixed order, so that a run repeats and resumes bit for bit. It slows the "
+        "backward pass of attention and of embeddings. A CPU always does.",
+    )
     cpu_kernels: bool = option(True, help="With false, a CPU runs Paddle's own compute kernels in place of ours.")
     enable_addto: bool = option(False, help="No effect: gradients always accumulate in place.")
     to_static: bool = option(False, help="No effect: programs are always static.")

@@ -1,68 +1,70 @@
-"""Train tiny models through the real command on each layout, and compare them with a reference."""
+"""Train, validate, save, resume and generate with tiny models on each layout, and compare with a reference."""
 
 import math
-import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpt_static.checkpoint.boxes import Box
-from gpt_static.config.options import to_arguments
-from gpt_static.config.train import OptimizerOptions, train_config
-from gpt_static.data.batches import make_batch
-from gpt_static.errors import RunError
+from gpt_static.checkpoint.run_folder import checkpoint_folder
+from gpt_static.config.generate import SamplingOptions
+from gpt_static.config.train import OptimizerOptions
+from gpt_static.errors import InputError, RunError
 from gpt_static.files import write_json
+from gpt_static.inference.generation import continue_ids
+from gpt_static.inference.pretrained import Pretrained
 from gpt_static.model.family import Family
 from gpt_static.optim.optimizer import Optimizer
 from gpt_static.registry import Registry, load_plugins
-from gpt_static.selfcheck.reference import ReferenceAdamW
-from gpt_static.selfcheck.reference_gpt import ReferenceGPT
-from gpt_static.selfcheck.reference_llama import ReferenceLlama
-from gpt_static.train.inputs import RunInputs, open_inputs
-from gpt_static.train.learning_rate import learning_rate
-from gpt_static.train.report.metrics import METRICS, read_metrics
+from gpt_static.selfcheck.reference import Reference
+from gpt_static.selfcheck.traces import REFERENCES, Flags, Trace, train, train_reference
 
-_Flags = Mapping[str, Any]
-_Curve = list[tuple[float, float]]
-"""The loss and gradient norm of each step."""
-
-_REFERENCES = {reference.model_type: reference for reference in (ReferenceGPT, ReferenceLlama)}
-_FIRST, _SECOND = _REFERENCES
+_FIRST, _SECOND = REFERENCES
 _SIZES = {"vocab_size": 61, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
 _SIZES |= {"intermediate_size": 64, "max_position_embeddings": 16, "eos_token_id": 60}
 _IF_IT_HAS_THEM = {"initializer_range": 0.1, "num_key_value_heads": 2, "head_dim": 8, "rope_theta": 100.0}
-_SETTINGS = {"split": "1", "micro_batch_size": 2, "global_batch_size": 16, "max_steps": 5, "max_lr": 3e-3}
-_TIMEOUT_SECONDS = 600
+_STEPS, _HALFWAY, _RATE = 5, 3, 3e-3
+_SETTINGS = {"split": "9,1", "micro_batch_size": 2, "global_batch_size": 16, "max_steps": _STEPS, "max_lr": _RATE}
+_SETTINGS |= {"eval_freq": _STEPS, "eval_iters": 1, "grad_clip": 0.5, "weight_decay": 0.1}
+# A key's bias has no true gradient, and at a tiny epsilon Adam would turn its rounding noise into full steps.
+_SETTINGS |= {"adam_epsilon": 1e-5, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
-CASES: tuple[_Flags, ...] = (
+_O2, _OVERLAP, _OFFLOAD = {"use_amp": True, "amp_level": "O2"}, {"overlap_comm": True}, {"optimize_offload": True}
+_FULL, _ATTENTION, _CORE = (
+    {"use_recompute": True, "recompute_granularity": level} for level in ("full", "full_attn", "core_attn")
+)
+_DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
+
+CASES: tuple[Flags, ...] = (
     {},
-    {"use_recompute": True},
-    {"use_amp": True},
-    {"use_amp": True, "amp_level": "O2", "amp_dtype": "float16", "scale_loss": 1024},
-    {"model_type": _SECOND},
-    {"model_type": _SECOND, "use_amp": True, "amp_level": "O2"},
-    {"dp_degree": 2},
-    *({"sharding_degree": 2, "sharding_stage": level} for level in (1, 2, 3)),
+    {"use_amp": True, **_CORE},
+    {**_O2, "amp_dtype": "float16", "scale_loss": 1024},
+    {"model_type": _SECOND, **_ATTENTION, **_OFFLOAD},
+    {"model_type": _SECOND, **_O2},
+    {"dp_degree": 2, **_OVERLAP},
+    {"sharding_degree": 2, "sharding_stage": 1, **_OFFLOAD},
+    {"sharding_degree": 2, "sharding_stage": 2, "overlap_comm": False},
+    {"sharding_degree": 2, "sharding_stage": 3, **_OVERLAP, **_FULL},
     {"pp_degree": 2},
-    {"pp_degree": 2, "virtual_pp_degree": 2},
-    {"mp_degree": 2},
-    {"mp_degree": 2, "sequence_parallel": True},
-    {"mp_degree": 2, "use_amp": True, "amp_level": "O2"},
+    {"pp_degree": 2, "virtual_pp_degree": 2, **_OVERLAP},
+    {"mp_degree": 2, "sequence_parallel": True, **_CORE},
+    {"mp_degree": 2, **_O2},
     {"pp_degree": 2, "mp_degree": 2},
     {"model_type": _SECOND, "pp_degree": 2, "virtual_pp_degree": 2, "mp_degree": 2, "sequence_parallel": True},
-    {"dp_degree": 2, "sharding_degree": 2},
-    {"dp_degree": 2, "pp_degree": 2, "mp_degree": 2, "use_recompute": True},
-    {"sharding_degree": 2, "sharding_stage": 3, "pp_degree": 2, "mp_degree": 2, "use_recompute": True},
+    {"dp_degree": 2, "sharding_degree": 2, **_OVERLAP},
+    {"dp_degree": 2, "pp_degree": 2, "mp_degree": 2, **_FULL},
+    {"sharding_degree": 2, "sharding_stage": 3, "pp_degree": 2, "mp_degree": 2, **_FULL, **_OVERLAP, **_OFFLOAD},
 )
 """Held against the float64 references."""
 
-_AGAINST_ONE_WORKER: tuple[_Flags, ...] = (
+_RESUMED: tuple[Flags, ...] = ({**_O2, **_DROPOUT}, {"mp_degree": 2, **_DROPOUT})
+"""A run that resumes halfway, now with recomputation, must draw the masks of the run that went straight on."""
+
+_AGAINST_ONE_WORKER: tuple[Flags, ...] = (
     {"use_recompute": True, "micro_batch_size": 16},
     {"sharding_degree": 2, "sharding_stage": 3},
     {"pp_degree": 2},
@@ -71,19 +73,22 @@ _AGAINST_ONE_WORKER: tuple[_Flags, ...] = (
 )
 """For each family and optimizer that has no such reference."""
 
+_FP32 = {"loss": 1e-5, "grad_norm": 1e-4, "weights": 1e-3, "logits": 1e-3}
+_AMP = {"loss": 2e-2, "grad_norm": 5e-2, "weights": 0.3}
+
 
 @dataclass(frozen=True)
 class Outcome:
-    flags: _Flags
-    loss_error: float = math.inf
-    norm_error: float = math.inf
-    """The largest relative errors over the steps."""
+    flags: Flags
+    activity: str
+    errors: Mapping[str, float] = field(default_factory=dict)
+    """The largest relative ones. For the weights, the root mean square as a share of the learning rate."""
     failure: str = ""
 
     @property
     def passed(self) -> bool:
-        loss, norm = (2e-2, 5e-2) if self.flags.get("use_amp") else (1e-5, 1e-4)
-        return self.loss_error <= loss and self.norm_error <= norm
+        limits = _AMP if self.flags.get("use_amp") and self.activity == "train" else _FP32
+        return not self.failure and all(error <= limits[name] for name, error in self.errors.items())
 
 
 def check_layouts(device: str, workers: int, plugins: Sequence[str] = ()) -> Iterator[Outcome]:
@@ -91,36 +96,89 @@ def check_layouts(device: str, workers: int, plugins: Sequence[str] = ()) -> Ite
     registry = load_plugins(plugins)
     with tempfile.TemporaryDirectory() as scratch:
         _write_inputs(Path(scratch), registry)
-        common = {"input_dir": scratch, "device": device, "plugins": plugins, "check_accuracy": True}
-        common |= {**_SETTINGS, "grad_clip": 0.5, "weight_decay": 0.1}
+        common = {"input_dir": scratch, "device": device, "plugins": plugins, **_SETTINGS}
 
-        def flags_of(case: _Flags) -> _Flags:
+        def flags_of(case: Flags) -> Flags:
             model = Path(scratch, "models", case.get("model_type", _FIRST))
             return {**common, **case, "model_name_or_path": model, "output_dir": tempfile.mkdtemp(dir=scratch)}
 
-        def fitting(cases: Sequence[_Flags]) -> list[_Flags]:
+        def fitting(cases: Sequence[Flags]) -> list[Flags]:
             axes = ("dp", "sharding", "pp", "mp")
             return [case for case in cases if math.prod(case.get(f"{axis}_degree", 1) for axis in axes) <= workers]
 
+        reference = cache(lambda family: train_reference(flags_of({"model_type": family})))
+        generated = set()
         for case in () if plugins else fitting(CASES):
-            alone = {"model_type": case.get("model_type", _FIRST)}
-            yield _compare(case, flags_of(case), _reference_curve(open_inputs(train_config(flags_of(alone)), None)))
+            flags, family = flags_of(case), case.get("model_type", _FIRST)
+            expected, model = reference(family)
+            yield _attempt(case, "train", partial(_train_like, flags, expected))
+            if family not in generated:
+                generated.add(family)
+                yield _attempt({"model_type": family}, "generate", partial(_generate_like, flags, model))
+        for case in () if plugins else fitting(_RESUMED):
+            yield _attempt(case, "resume", partial(_resume, flags_of(case), reference(_FIRST)[0]))
         for subject in _without_reference(registry):
             try:
-                expected = _train(flags_of(subject))
+                expected = train(flags_of(subject))
             except RunError as error:
-                yield Outcome(subject, failure=str(error))
+                yield Outcome(subject, "train", failure=str(error))
                 continue
-            for case in fitting(_AGAINST_ONE_WORKER):
-                yield _compare({**subject, **case}, flags_of({**subject, **case}), expected)
+            for case in ({**subject, **case} for case in fitting(_AGAINST_ONE_WORKER)):
+                yield _attempt(case, "train", partial(_train_like, flags_of(case), expected))
 
 
-def _without_reference(registry: Registry) -> list[_Flags]:
+def _attempt(case: Flags, activity: str, errors: Callable[[], dict[str, float]]) -> Outcome:
+    try:
+        return Outcome(case, activity, errors())
+    except (InputError, RunError) as error:
+        return Outcome(case, activity, failure=str(error))
+
+
+def _train_like(flags: Flags, expected: Trace) -> dict[str, float]:
+    found = train(flags)
+    if found.losses.keys() != expected.losses.keys():
+        raise RunError(f"It recorded the losses {list(found.losses)}, not {list(expected.losses)}.")
+    differences = np.concatenate([(found.weights[name] - values).ravel() for name, values in expected.weights.items()])
+    return {
+        "loss": _largest_error(found.losses, expected.losses),
+        "grad_norm": _largest_error(found.norms, expected.norms),
+        "weights": float(np.sqrt(np.mean(differences**2))) / _RATE,
+    }
+
+
+def _resume(flags: Flags, without_dropout: Trace) -> dict[str, float]:
+    flags, folder = {**flags, "deterministic": True}, Path(flags["output_dir"])
+    straight = train({**flags, "output_dir": folder / "straight", "save_steps": _HALFWAY})
+    if _largest_error(straight.norms, without_dropout.norms) < _AMP["grad_norm"]:
+        raise RunError("Dropout left the gradients as they are without it.")
+    halfway = str(checkpoint_folder(folder / "straight", _HALFWAY))
+    return _train_like({**flags, **_FULL, "output_dir": folder / "resumed", "resume": halfway}, straight.after(_HALFWAY))
+
+
+def _generate_like(flags: Flags, reference: Reference) -> dict[str, float]:
+    """Greedily, from the run's checkpoint. Each token after the prompt goes through the cache."""
+    decoder, prompt = Pretrained(flags["output_dir"], None, flags["device"]).start(), [7, 3, 41]
+    ids, worst = list(prompt), np.float64(0)
+    for token in continue_ids(decoder, prompt, SamplingOptions(max_new_tokens=8), _SIZES["vocab_size"], ()):
+        found, expected = decoder.logits(np.array(ids), last=1)[0], reference.logits(np.array([ids]))[0, -1]
+        errors = np.append(np.abs(found - expected), expected.max() - expected[token])
+        worst = np.maximum(worst, errors.max() / np.abs(expected).max())
+        ids.append(token)
+    return {"logits": float(worst)}
+
+
+def _largest_error(found: Mapping[Any, float], expected: Mapping[Any, float]) -> float:
+    """NaN if a run recorded one."""
+    pairs = np.array([(found[key], value) for key, value in expected.items()], np.float64)
+    return float(np.abs(pairs[:, 0] / pairs[:, 1] - 1).max())
+
+
+def _without_reference(registry: Registry) -> list[Flags]:
     families, optimizers = registry.of(Family), registry.of(Optimizer)  # type: ignore[type-abstract]
     if registry.plugins:
-        own: list[_Flags] = [{"model_type": name} for name, kind in families.items() if registry.plugin_of(kind)]
+        own: list[Flags] = [{"model_type": name} for name, kind in families.items() if registry.plugin_of(kind)]
         return own + [{"optimizer": name} for name, kind in optimizers.items() if registry.plugin_of(kind)] or [{}]
-    others: list[_Flags] = [{"model_type": name} for name in families if name.split("-")[0] not in _REFERENCES]
+    others: list[Flags] = [{"model_type": name} for name in families if name.split("-")[0] not in REFERENCES]
     return others + [{"optimizer": name} for name in optimizers if name != OptimizerOptions.optimizer]
 
 
@@ -134,41 +192,3 @@ def _write_inputs(folder: Path, registry: Registry) -> None:
     documents = [np.append(random.integers(0, 60, random.integers(1, 20)), 60) for _ in range(200)]
     np.save(folder / "check_ids.npy", np.concatenate(documents).astype(np.uint16))
     np.savez(folder / "check_idx.npz", lens=np.array([len(document) for document in documents], np.int32))
-
-
-def _reference_curve(inputs: RunInputs) -> _Curve:
-    options, loop, size = inputs.config.optimizer, inputs.config.loop, inputs.layout.global_batch_size
-    config, samples = inputs.model.config, inputs.splits.train
-    weights = {name: each.initial(loop.seed, Box.whole(each.shape)) for name, each in inputs.model.parameters.items()}
-    model = _REFERENCES[config.model_type](config, weights)
-    adam, curve = ReferenceAdamW(model.weights, options), []
-    assert samples is not None
-    for done in range(loop.max_steps):
-        batch = make_batch(samples.windows(done * size + np.arange(size)), inputs.end_ids, config.vocab_size)
-        loss, gradients = model.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
-        curve.append((loss, adam.update(gradients, learning_rate(options, loop.max_steps, done + 1, size))))
-    return curve
-
-
-def _compare(case: _Flags, flags: _Flags, expected: _Curve) -> Outcome:
-    try:
-        found = _train(flags)
-    except RunError as error:
-        return Outcome(case, failure=str(error))
-    if len(found) != len(expected):
-        return Outcome(case, failure=f"It took {len(found)} steps, not {len(expected)}.")
-    loss_error, norm_error = np.abs(np.array(found, np.float64) / np.array(expected, np.float64) - 1).max(axis=0)
-    return Outcome(case, loss_error, norm_error)
-
-
-def _train(flags: _Flags) -> _Curve:
-    command = [sys.executable, "-m", "gpt_static", "train", *to_arguments(train_config(flags))]
-    environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}  # TF32 would round fp32 products to 10 bits.
-    try:
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise RunError(f"It did not finish in {_TIMEOUT_SECONDS} s.") from None
-    if done.returncode:
-        raise RunError(done.stderr[-2000:])
-    records = (record for _, record in read_metrics(Path(flags["output_dir"], METRICS)) if record)
-    return [(record["loss"], record["grad_norm"]) for record in records]

@@ -42,5 +42,5 @@ def environment():
     }
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # Runs the command that follows on the simulated device.
     os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment())

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "collectives.h"
-#include "widening.h"
+#include "precisions.h"
 
 namespace simulated {
 
@@ -61,6 +61,7 @@ void declare(Arguments& arguments, const std::map<size_t, Place>& places, phi::B
 inline void register_kernels() {
   load_arithmetic();
   add_16_bit_kernels();
+  if (setting("NVIDIA_TF32_OVERRIDE", "1") != "0") round_products_to_tf32();
   // Paddle's own, which are the same code on a GPU.
   const std::set<std::string> copies = {"memcpy", "memcpy_h2d", "memcpy_d2h", "shadow_feed", "shadow_feed_tensors"};
   const phi::Backend own = phi::TransToPhiBackend(phi::CustomPlace(kDeviceType, 0));

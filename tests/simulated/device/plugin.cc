@@ -28,8 +28,7 @@ void describe_devices(C_DeviceInterface& table) {
     static std::once_flag once;
     std::call_once(once, register_kernels);
     auto& properties = *static_cast<phi::DeviceProp*>(answer);
-    const int capability = std::stoi(setting("SIMULATED_CAPABILITY", "80"));
-    properties = phi::DeviceProp(kDeviceType, capability / 10, capability % 10, kCapacity, 1, false, false);
+    properties = phi::DeviceProp(kDeviceType, 8, 0, kCapacity, 1, false, false);
     return C_SUCCESS;
   };
 }

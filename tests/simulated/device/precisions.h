@@ -1,4 +1,4 @@
-// The 16-bit kernels that a GPU has and the CPU lacks: the fp32 kernel, between two conversions.
+// The precisions that a GPU has and the CPU lacks, 16 bits and TF32: the fp32 kernel, between conversions.
 #pragma once
 
 #include "collectives.h"
@@ -40,24 +40,45 @@ inline void run_widened(const phi::Kernel& wide, DataType narrow, phi::KernelCon
   for (DenseTensor* tensor : outputs) *tensor = converted(*tensor, narrow);
 }
 
+inline phi::KernelKey key_of(DataType type) { return {phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, type}; }
+
 inline void add_16_bit_kernels() {
-  const auto key = [](DataType type) { return phi::KernelKey(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, type); };
   for (const std::string name : {"matmul", "multiply", "scale", "softmax", "transpose", "slice", "split", "concat"}) {
     for (const std::string& each : {name, name + "_grad"}) {
       auto& kernels = phi::KernelFactory::Instance().kernels();
       if (!kernels.count(each)) continue;
-      const phi::Kernel wide = kernels[each].at(key(DataType::FLOAT32));
+      const phi::Kernel wide = kernels[each].at(key_of(DataType::FLOAT32));
       for (const DataType type : {DataType::BFLOAT16, DataType::FLOAT16}) {
-        if (name != "matmul" && kernels[each].count(key(type))) continue;  // The CPU's takes two matrices only.
+        if (name != "matmul" && kernels[each].count(key_of(type))) continue;  // The CPU's takes two matrices only.
         phi::Kernel kernel([=](phi::KernelContext* call) { run_widened(wide, type, *call); },
                            reinterpret_cast<void*>(refuse_eager_call));
         *kernel.mutable_args_def() = wide.args_def();
         for (auto* arguments : {&kernel.mutable_args_def()->input_defs(), &kernel.mutable_args_def()->output_defs()})
           for (phi::TensorArgDef& argument : *arguments)
             if (argument.dtype == DataType::FLOAT32) argument.SetDataType(type);
-        kernels[each][key(type)] = kernel;
+        kernels[each][key_of(type)] = kernel;
       }
     }
+  }
+}
+
+// As on compute capability 8.0 and up, the factors of an fp32 product keep ten bits of their mantissas.
+inline void round_products_to_tf32() {
+  for (const char* name : {"matmul", "matmul_grad"}) {
+    phi::Kernel& registered = phi::KernelFactory::Instance().kernels()[name].at(key_of(DataType::FLOAT32));
+    const auto rounding = [exact = registered](phi::KernelContext* call) {
+      std::deque<DenseTensor> factors;
+      for (size_t at = 0; at < call->InputsSize(); ++at) {
+        DenseTensor& factor = factors.emplace_back(converted(call->InputAt<DenseTensor>(at), DataType::FLOAT32));
+        auto* bits = static_cast<uint32_t*>(factor.data());
+        std::transform(bits, bits + factor.numel(), bits, [](uint32_t each) { return (each + 0x1000) & ~0x1FFFu; });
+        call->UpdataInput(at, &factor);
+      }
+      exact(call);
+    };
+    phi::Kernel kernel(rounding, reinterpret_cast<void*>(refuse_eager_call));
+    *kernel.mutable_args_def() = registered.args_def();
+    registered = kernel;
   }
 }
 

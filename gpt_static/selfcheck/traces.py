@@ -1,0 +1,82 @@
+"""What a run leaves to compare: from the real command, or from a float64 reference."""
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.native import NativeCheckpoint
+from gpt_static.checkpoint.run_folder import checkpoint_folder
+from gpt_static.config.options import to_arguments
+from gpt_static.config.train import train_config
+from gpt_static.data.batches import make_batch
+from gpt_static.data.blend import Blend
+from gpt_static.errors import RunError
+from gpt_static.selfcheck.reference import Array, Reference, ReferenceAdamW
+from gpt_static.selfcheck.reference_gpt import ReferenceGPT
+from gpt_static.selfcheck.reference_llama import ReferenceLlama
+from gpt_static.train.inputs import open_inputs
+from gpt_static.train.learning_rate import learning_rate
+from gpt_static.train.report.metrics import METRICS, read_metrics
+
+Flags: TypeAlias = Mapping[str, Any]
+
+REFERENCES = {reference.model_type: reference for reference in (ReferenceGPT, ReferenceLlama)}
+_TIMEOUT_SECONDS = 600
+
+
+class Trace(NamedTuple):
+    losses: dict[tuple[str, int], float]
+    """By split and step."""
+    norms: dict[int, float]
+    weights: Mapping[str, Array]
+    """After the last step."""
+
+    def after(self, step: int) -> "Trace":
+        losses = {key: loss for key, loss in self.losses.items() if key[1] > step}
+        return Trace(losses, {key: norm for key, norm in self.norms.items() if key > step}, self.weights)
+
+
+def train(flags: Flags) -> Trace:
+    config = train_config(flags)
+    command = [sys.executable, "-m", "gpt_static", "train", *to_arguments(config)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise RunError(f"It did not finish in {_TIMEOUT_SECONDS} s.") from None
+    if done.returncode:
+        raise RunError(done.stderr[-2000:] or f"It ended with status {done.returncode}.")
+    records = [record for _, record in read_metrics(Path(flags["output_dir"], METRICS)) if record]
+    saved = NativeCheckpoint(checkpoint_folder(config.files.output_dir, config.loop.max_steps))
+    parameters = open_inputs(config, None).model.parameters
+    return Trace(
+        {(record["split"], record["step"]): record["loss"] for record in records},
+        {record["step"]: record["grad_norm"] for record in records if record["split"] == "train"},
+        {name: saved.read(name, Box.whole(each.shape)) for name, each in parameters.items()},
+    )
+
+
+def train_reference(flags: Flags) -> tuple[Trace, Reference]:
+    """For a run that validates once, after its last step, on one batch."""
+    inputs = open_inputs(train_config(flags), None)
+    options, loop, size = inputs.config.optimizer, inputs.config.loop, inputs.layout.global_batch_size
+    config, training, validation = inputs.model.config, inputs.splits.train, inputs.splits.valid
+    assert training is not None and isinstance(validation, Blend)
+    weights = {name: each.initial(loop.seed, Box.whole(each.shape)) for name, each in inputs.model.parameters.items()}
+    model = REFERENCES[config.model_type](config, weights)
+    adam, trace = ReferenceAdamW(model.weights, options), Trace({}, {}, model.weights)
+
+    def run(windows: Array) -> tuple[float, dict[str, Array]]:
+        batch = make_batch(windows, inputs.end_ids, config.vocab_size)
+        return model.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
+
+    for step in range(1, loop.max_steps + 1):
+        trace.losses["train", step], gradients = run(training.windows((step - 1) * size + np.arange(size)))
+        trace.norms[step] = adam.update(gradients, learning_rate(options, loop.max_steps, step, size))
+    (samples,) = validation.parts.values()
+    trace.losses["valid", loop.max_steps], _ = run(samples.windows(np.arange(min(size, samples.samples_per_epoch))))
+    return trace, model

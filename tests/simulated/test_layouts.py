@@ -1,0 +1,82 @@
+"""Every layout on the simulated accelerator against one CPU worker. Each run stops halfway, and resumes."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from tests.simulated.runs import SETTINGS, train, workspace_of
+from tests.support.layouts import assert_same_run
+
+pytestmark = pytest.mark.slow
+
+EVERYTHING = {"use_recompute": True, "optimize_offload": True, "overlap_comm": True}
+O1, O2 = {"use_amp": True}, {"use_amp": True, "amp_level": "O2"}
+HALF = {"amp_dtype": "float16", "scale_loss": 1024}
+# Without tensor parallelism, one worker draws the same masks. In fp32, only a CPU has flash attention, with its own.
+DROPOUT = {"hidden_dropout_prob": 0.1}
+BOTH_DROPOUTS = DROPOUT | {"attention_probs_dropout_prob": 0.1}
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    @functools.cache
+    def run(family, **flags):
+        return workspace_of(family, tmp_path_factory.mktemp("cpu")).train(**SETTINGS | flags)
+
+    return run
+
+
+def train_and_resume(workspace, accelerator, layout, **flags):
+    train(workspace, accelerator | {"SIMULATED_ORDER": "early"}, "run", layout, max_steps=3, **flags)
+    run = train(workspace, accelerator | {"SIMULATED_ORDER": "late"}, "run", layout, **flags)
+    assert run.column("step") == [1, 2, 3, 4, 5, 6] and not (run.folder / "metrics.superseded.jsonl").exists()
+    return run
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "granularity", "dropout"),
+    [
+        ("gpt", "dp2 mp2", "full", {}),
+        ("gpt", "sh2 stage1 pp2", "core_attn", DROPOUT),
+        ("llama", "sh2 stage2", "full_attn", {}),
+        ("llama", "sh2 stage3 mp2 sequence1", "full", {}),
+        ("gpt", "pp2 virtual2", "full", DROPOUT),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_fp32_matches_one_cpu_worker(accelerator, on_cpu, tmp_path, family, layout, granularity, dropout):
+    flags = EVERYTHING | dropout | {"recompute_granularity": granularity}
+    run = train_and_resume(workspace_of(family, tmp_path), accelerator, layout, **flags)
+    assert_same_run(run, on_cpu(family, **dropout))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "amp"),
+    [
+        ("llama", "dp2 pp2 virtual2", O2),
+        ("gpt", "sh2 stage1", O1 | HALF | BOTH_DROPOUTS),
+        ("gpt", "sh2 stage2 mp2 sequence1", O2),
+        ("gpt", "sh2 stage3", O2 | BOTH_DROPOUTS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_amp_matches_one_cpu_worker(accelerator, on_cpu, tmp_path, family, layout, amp):
+    run = train_and_resume(workspace_of(family, tmp_path), accelerator, layout, **EVERYTHING | amp)
+    expected = on_cpu(family, **amp)
+    assert "pd_op.flash_attn" in (run.folder / "program_desc" / "main_program.txt.0").read_text()
+    for split in ("train", "valid"):
+        assert run.column("loss", split) == pytest.approx(expected.column("loss", split), rel=5e-3)
+    assert run.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=3e-2)
+    found, wanted = run.tensors(6), expected.tensors(6)
+    assert found.keys() == wanted.keys()
+    for name, values in wanted.items():
+        assert np.linalg.norm(found[name] - values) <= 0.2 * np.linalg.norm(values), name
+
+
+def test_a_gpu_s_defaults_match_one_cpu_worker_with_stock_ops_alone(accelerator, on_cpu, tmp_path):
+    run = train(workspace_of("gpt", tmp_path), accelerator, "run", "sh2 stage2 pp2")
+    assert_same_run(run, on_cpu("gpt"))
+    program = (run.folder / "program_desc" / "main_program.txt.0").read_text()
+    assert "pd_op.send_v2" in program and "pd_op.reduce_scatter" in program
+    assert not any(word in program for word in ("custom_op", "flash_attn", "// lane"))
