@@ -131,7 +131,9 @@ class Peers:
             manager, members = core.CommContextManager, hashlib.sha256(f"{ring.id} {ring.ranks}".encode()).hexdigest()
             manager.set_device_id(self.device.index)
             if self.device.custom_type:
-                manager.create_xccl_comm_context(store, str(ring.id), self.device.place(), ring.rank, ring.size, members)
+                manager.create_xccl_comm_context(
+                    store, str(ring.id), self.device.place(), ring.rank, ring.size, members
+                )
             else:
                 manager.create_nccl_comm_context(store, str(ring.id), ring.rank, ring.size, members)
 

@@ -43,7 +43,10 @@ def run(flags: dict[str, Any]) -> None:
         outcomes.append(outcome)
         layout = " ".join(f"--{name}" if v is True else f"--{name} {v}" for name, v in outcome.flags.items())
         errors = "  ".join(f"{name} {error:.0e}" for name, error in outcome.errors.items())
-        print(f"{'ok  ' if outcome.passed else 'FAIL'}  {outcome.activity:8}  {errors:42}  {layout or 'one worker'}", flush=True)
+        print(
+            f"{'ok  ' if outcome.passed else 'FAIL'}  {outcome.activity:8}  {errors:42}  {layout or 'one worker'}",
+            flush=True,
+        )
         if outcome.failure:
             print(outcome.failure)
     failed = sum(not outcome.passed for outcome in outcomes)

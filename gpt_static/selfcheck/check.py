@@ -152,7 +152,9 @@ def _resume(flags: Flags, without_dropout: Trace) -> dict[str, float]:
     if _largest_error(straight.norms, without_dropout.norms) < _AMP["grad_norm"]:
         raise RunError("Dropout left the gradients as they are without it.")
     halfway = str(checkpoint_folder(folder / "straight", _HALFWAY))
-    return _train_like({**flags, **_FULL, "output_dir": folder / "resumed", "resume": halfway}, straight.after(_HALFWAY))
+    return _train_like(
+        {**flags, **_FULL, "output_dir": folder / "resumed", "resume": halfway}, straight.after(_HALFWAY)
+    )
 
 
 def _generate_like(flags: Flags, reference: Reference) -> dict[str, float]:

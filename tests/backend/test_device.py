@@ -18,6 +18,7 @@ def cuda_flags(monkeypatch):
     flags = {}
     monkeypatch.setattr(devices, "gpu_count", lambda: 1)
     monkeypatch.setattr(paddle, "set_device", lambda name: None)
+    monkeypatch.setattr(paddle.distributed, "ParallelEnv", lambda: SimpleNamespace(device_id=0))
     monkeypatch.setattr(paddle, "set_flags", flags.update)
     monkeypatch.setattr(core, "get_device_properties", lambda index: SimpleNamespace(major=8, minor=6), raising=False)
     return flags

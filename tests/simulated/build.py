@@ -18,7 +18,14 @@ CACHE = Path(__file__).parents[2] / "build" / "simulated"
 def compiled():
     """The folder of the plug-in. Paddle loads every library in it."""
     wheel = Path(paddle.__file__).parent
-    command = [os.environ.get("CXX", "g++"), "-std=c++17", "-shared", "-fPIC", "-fno-access-control", str(SOURCES / "plugin.cc")]
+    command = [
+        os.environ.get("CXX", "g++"),
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        "-fno-access-control",
+        str(SOURCES / "plugin.cc"),
+    ]
     command += ["-DPADDLE_NO_PYTHON", "-DPADDLE_WITH_CUSTOM_DEVICE", f"-isystem{wheel}/include", "-Wl,--no-undefined"]
     command += [f"-L{wheel}/libs", f"-L{wheel}/base", "-l:libphi_core.so", "-l:libcommon.so", "-l:libpaddle.so", "-ldl"]
     command += [f"-Wl,-rpath,{wheel}/libs:{wheel}/base"]

@@ -41,6 +41,19 @@ def test_evaluate_and_generate_give_what_a_cpu_gives(accelerator, tmp_path, fami
     scoring = "evaluate", model, "--input_dir", workspace.data, "--max_tokens", 80, "--json"
     found, wanted = (json.loads(command(accelerator, *scoring, "--device", device)) for device in ("gpu", "cpu"))
     assert found["loss"] == pytest.approx(wanted["loss"], rel=1e-5)
-    writing = "generate", model, "--tokenizer", "bytes", "--prompt", "Once", "--max_new_tokens", 12, "--seed", 1, "--top_k", 9
+    writing = (
+        "generate",
+        model,
+        "--tokenizer",
+        "bytes",
+        "--prompt",
+        "Once",
+        "--max_new_tokens",
+        12,
+        "--seed",
+        1,
+        "--top_k",
+        9,
+    )
     found, wanted = (command(accelerator, *writing, "--device", device) for device in ("gpu", "cpu"))
     assert found == wanted and len(found.strip()) > len("Once")

@@ -69,7 +69,10 @@ inline void register_kernels() {
     if (copies.count(name)) continue;
     const phi::KernelKeyMap before = registered;
     for (const auto& [key, on_cpu] : before) {
-      if (key.backend() != phi::Backend::CPU || key.layout() != phi::DataLayout::ALL_LAYOUT) continue;
+      // The CPU lacks this one, and Paddle's for custom devices calls eager ops.
+      const phi::Backend source =
+          name == "c_softmax_with_cross_entropy_grad" ? phi::Backend::CUSTOM : phi::Backend::CPU;
+      if (key.backend() != source || key.layout() != phi::DataLayout::ALL_LAYOUT) continue;
       const bool is_function = on_cpu.GetKernelRegisteredType() == phi::KernelRegisteredType::FUNCTION;
       phi::Kernel kernel(function_of(name, key.dtype(), on_cpu),
                          is_function ? reinterpret_cast<void*>(refuse_eager_call) : nullptr);

@@ -24,9 +24,11 @@ void describe_devices(C_DeviceInterface& table) {
   table.set_device = [](C_Device device) { return current_device = device->id, C_SUCCESS; };
   table.get_device = [](C_Device device) { return device->id = current_device, C_SUCCESS; };
   // Asked when a worker opens the device. Paddle is not ready for more kernels while it loads the plug-in.
-  table.get_device_properties = [](C_Device, void* answer) {
+  table.get_device_properties = [](C_Device device, void* answer) {
     static std::once_flag once;
     std::call_once(once, register_kernels);
+    current_device = device->id;
+    scheduler().compute_on(queue(nullptr));
     auto& properties = *static_cast<phi::DeviceProp*>(answer);
     properties = phi::DeviceProp(kDeviceType, 8, 0, kCapacity, 1, false, false);
     return C_SUCCESS;
@@ -52,10 +54,10 @@ void describe_streams(C_DeviceInterface& table) {
   table.stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
     return scheduler().issue(queue(stream), {[] { return true; }, {}, moment(event)}), C_SUCCESS;
   };
-  table.synchronize_event = [](C_Device, C_Event event) { return scheduler().finish(moment(event)), C_SUCCESS; };
   table.synchronize_device = [](C_Device) { return scheduler().finish_all(), C_SUCCESS; };
-  // Paddle calls this after every program on a custom device, but not on a GPU, so to obey would hide missing waits.
-  // The host cannot tell: a copy to it is done when the call returns.
+  // On a custom device, Paddle waits for the stream after every program, and for an event before it destroys it. On a
+  // GPU it does neither, so to obey would hide missing waits. The host cannot tell: a copy to it is done on return.
+  table.synchronize_event = [](C_Device, C_Event) { return C_SUCCESS; };
   table.synchronize_stream = [](C_Device, C_Stream) { return C_SUCCESS; };
 }
 

@@ -1,6 +1,6 @@
 // Streams are queues that the issuing thread works off, in the most awkward order that their waits allow.
 //
-// With SIMULATED_ORDER=late, the first stream runs its work at once and the others only when something needs it. With
+// With SIMULATED_ORDER=late, the compute stream runs its work at once and the others only when something needs it. With
 // `early` it is the other way round. Either way, work that a peer is blocked on counts as needed.
 #pragma once
 
@@ -46,10 +46,10 @@ class Scheduler {
 
   Stream* create() {
     const std::lock_guard lock(mutex_);
-    const std::string order = setting("SIMULATED_ORDER", "late");
-    if (order != "early" && order != "late") fail("SIMULATED_ORDER must be early or late");
-    return &streams_.emplace_back(Stream{streams_.empty() == (order == "late")});
+    return &streams_.emplace_back(Stream{order() == "early"});
   }
+
+  void compute_on(Stream* stream) { stream->is_eager = order() == "late"; }
 
   void issue(Stream* stream, Task task) {
     const std::lock_guard lock(mutex_);
@@ -74,6 +74,12 @@ class Scheduler {
   }
 
  private:
+  static std::string order() {
+    const std::string order = setting("SIMULATED_ORDER", "late");
+    if (order != "early" && order != "late") fail("SIMULATED_ORDER must be early or late");
+    return order;
+  }
+
   // Whether the event has happened, after running all that it needs and that does not wait for a peer.
   bool advance(Event event) {
     for (Stream* stream = event.stream; stream && stream->finished < event.tasks; ++stream->finished) {
