@@ -21,6 +21,7 @@ def compiled():
     command = [
         os.environ.get("CXX", "g++"),
         "-std=c++17",
+        "-O1",
         "-shared",
         "-fPIC",
         "-fno-access-control",

@@ -63,9 +63,9 @@ class Scheduler {
 
   void finish(Event event) {
     const std::lock_guard lock(mutex_);
-    while (!advance(event)) {
+    for (useconds_t pause = 50; !advance(event); pause = std::min(2 * pause, useconds_t{3000})) {
       serve_peers();
-      usleep(200);
+      usleep(pause);
     }
   }
 
