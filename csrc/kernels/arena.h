@@ -21,11 +21,11 @@ class Arena {
   void* take(size_t bytes) {
     const size_t size = padded(bytes);
     const std::lock_guard<std::mutex> guard(mutex_);
-    // The best fit leaves the untouched end of a region, which costs nothing yet, for last.
-    auto best = by_size_.lower_bound({size, nullptr});
+    // The end of the region costs nothing until it is touched, so any gap is better, however much larger.
+    const auto best = by_size_.lower_bound({size, nullptr});
     if (best == by_size_.end()) {
-      if (!grow(size)) return nullptr;
-      best = by_size_.lower_bound({size, nullptr});
+      if (size > static_cast<size_t>(end_ - top_) && !grow(size)) return nullptr;
+      return (top_ += size) - size;
     }
     const auto [room, start] = *best;
     remove(start, room);
@@ -49,7 +49,11 @@ class Arena {
         remove(before->first, before->second);
       }
     }
-    add(start, size);
+    if (start + size == top_) {
+      top_ = start;
+    } else {
+      add(start, size);
+    }
   }
 
  private:
@@ -66,7 +70,9 @@ class Arena {
     void* region = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (region == MAP_FAILED) return false;
     madvise(region, size, MADV_HUGEPAGE);
-    add(static_cast<char*>(region), size);
+    if (top_ != end_) add(top_, end_ - top_);
+    top_ = static_cast<char*>(region);
+    end_ = top_ + size;
     return true;
   }
 
@@ -80,7 +86,8 @@ class Arena {
     by_start_.erase(start);
   }
 
-  std::map<char*, size_t> by_start_;  // The free blocks, twice.
+  char *top_ = nullptr, *end_ = nullptr;  // The newest region is free between them.
+  std::map<char*, size_t> by_start_;      // The free blocks, twice.
   std::set<std::pair<size_t, char*>> by_size_;
   std::mutex mutex_;
 };
