@@ -128,6 +128,9 @@ class LoopOptions:
     save_only_model: bool = option(
         False, help="Save weights alone, without the optimizer's state. A run cannot resume from them."
     )
+    exit_duration_in_mins: float | None = option(
+        None, above=0, below=1e9, help="Save and exit with status 0 after so many minutes. The same command goes on."
+    )
     max_restarts: int = option(
         0, at_least=0, help="How often `gpt-static train` restarts failed workers from the last checkpoint."
     )

@@ -1,6 +1,6 @@
 """Runs one worker's programs on its state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -40,6 +40,8 @@ class Report(NamedTuple):
     grad_norm: float = 0.0
     terms: Mapping[str, float] = MappingProxyType({})
     """The mean of each of the model's extra losses."""
+    notes: Sequence[Sequence[int]] = ()
+    """Each worker's, by rank."""
 
     @property
     def loss(self) -> float:
@@ -73,8 +75,13 @@ class Engine:
         if publishing.order:
             self._plan(publishing).run({})
 
-    def train(self, batch: Batch | Windows, settings: StepSettings) -> Report:
-        """One update. `batch` is this replica's share of the global batch."""
+    def train(
+        self, batch: Batch | Windows, settings: StepSettings, note: Callable[[], Sequence[int]] = tuple
+    ) -> Report:
+        """One update. `batch` is this replica's share of the global batch.
+
+        `note` gives numbers below 2**24 for all workers' reports. It is asked as the last micro-batch begins.
+        """
         layout, rings = self.placement.strategy.layout, self.placement.rings
         self._set(scalars.LEARNING_RATE, settings.learning_rate)
         for name, value in self.placement.optimizer.scalars(settings.update).items():
@@ -83,6 +90,9 @@ class Engine:
         first = rings.replica * layout.micro_batches
 
         def feed(index: int) -> Feed:
+            if index == layout.micro_batches - 1:
+                start = scalars.NOTE_SIZE * rings.world.rank
+                self.state.memory.write(scalars.notes(self.placement), np.array(note(), np.float32), start)
             seeds = dropout_seeds(self._sites, self._seed, settings.step, first + index, rings.model.rank)
             return vars(self._micro_batch(batch, index)) | seeds
 
@@ -113,6 +123,8 @@ class Engine:
         self.state.memory.write(variable, np.array([value], np.float32))
 
     def _report(self) -> Report:
-        loss, tokens, norm, *sums = self.state.memory.read(scalars.report(self.placement)).tolist()
-        terms = {name: total / max(tokens, 1.0) for name, total in zip(self.placement.model.losses, sums, strict=True)}
-        return Report(loss, tokens, norm, terms)
+        names, values = self.placement.model.losses, self.state.memory.read(scalars.report(self.placement))
+        loss, tokens, norm, *sums = values[: 3 + len(names)].tolist()
+        terms = {name: total / max(tokens, 1.0) for name, total in zip(names, sums, strict=True)}
+        notes = values[3 + len(names) :].astype(int).reshape(-1, scalars.NOTE_SIZE).tolist()
+        return Report(loss, tokens, norm, terms, notes)

@@ -23,12 +23,20 @@ def term_sum(name: str) -> Variable:
     return Variable(f"{name}@sum", (1,))
 
 
+NOTE_SIZE = 3
+
+
+def notes(placement: Placement) -> Variable:
+    """What the hosts tell each other: each worker sets its own NOTE_SIZE whole numbers, and the rest stay zero."""
+    return Variable("notes", (NOTE_SIZE * placement.rings.world.size,))
+
+
 def report(placement: Placement) -> Variable:
-    """Read by the host after each step: the global batch's summed loss, its unmasked tokens, the gradient norm, and
-    the sum of each extra term."""
-    return Variable("report", (3 + len(placement.model.losses),))
+    """Read by the host after each step: the global batch's summed loss, its unmasked tokens, the gradient norm, the
+    sum of each extra term, and all workers' notes."""
+    return Variable("report", (3 + len(placement.model.losses) + notes(placement).shape[0],))
 
 
 def all_scalars(placement: Placement) -> list[Variable]:
     own = [*map(for_optimizer, placement.optimizer.scalars(1)), *map(term_sum, placement.model.losses)]
-    return [LEARNING_RATE, TOKEN_WEIGHT, LOSS_SUM, TOKEN_COUNT, report(placement), *own]
+    return [LEARNING_RATE, TOKEN_WEIGHT, LOSS_SUM, TOKEN_COUNT, notes(placement), report(placement), *own]

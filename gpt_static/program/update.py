@@ -34,7 +34,7 @@ def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> N
         for stretch in stretches
     ]
     optimizer, options = placement.optimizer, placement.optimizer.options
-    loss, count, square, *terms = _totals(graph, placement, reduce(ops.add, squares))
+    loss, count, square, rest = _totals(graph, placement, reduce(ops.add, squares))
 
     # Backward weighted each token by TOKEN_WEIGHT; the loss is the mean over the unmasked ones.
     factor = paddle.reciprocal(graph.variable(scalars.TOKEN_WEIGHT) * paddle.maximum(count, ops.constant(1)))
@@ -57,7 +57,7 @@ def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> N
                 ops.zero(graph.variable(bucket.gradient))
             shards = narrow(graph, bucket)
         publish(graph, bucket, shards)
-    ops.store(graph.variable(scalars.report(placement)), ops.concat([loss, count, norm, *terms], 0))
+    ops.store(graph.variable(scalars.report(placement)), ops.concat([loss, count, norm, rest], 0))
 
 
 def report_loss(graph: Graph, placement: Placement) -> None:
@@ -97,14 +97,19 @@ def _copies(placement: Placement, bucket: Bucket) -> int:
 
 
 def _totals(graph: Graph, placement: Placement, square: Value) -> list[Value]:
-    """The loss, the token count, `square` and each extra term, summed over all workers. The sums start again."""
+    """The loss, the token count, `square`, and then the extra terms and notes, each summed over all workers.
+
+    This is the step's one all-reduce of scalars. The sums start again.
+    """
     sums = [graph.variable(scalars.LOSS_SUM), graph.variable(scalars.TOKEN_COUNT)]
     terms = [graph.variable(scalars.term_sum(name)) for name in placement.model.losses]
     # The ranks of a model ring all have the same loss, and the same terms unless they divide the tokens.
     is_first = placement.rings.model.rank == 0
     parts = [total if is_first else ops.constant(0) for total in sums] + [square]
     parts += [term if is_first or placement.strategy.sequence_parallel else ops.constant(0) for term in terms]
-    totals = collectives.all_reduce(ops.concat(parts, 0), placement.rings.world)
+    totals = collectives.all_reduce(
+        ops.concat([*parts, graph.variable(scalars.notes(placement))], 0), placement.rings.world
+    )
     for total in sums + terms:
         ops.zero(total)
-    return ops.split(totals, [1] * len(parts), 0)
+    return ops.split(totals, [1, 1, 1, totals.shape[0] - 3], 0)

@@ -1,14 +1,21 @@
 """One replica's share of each global batch."""
 
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 from gpt_static.backend.peers import Peers
 from gpt_static.data.batches import Windows, read_narrow
 from gpt_static.data.blend import Blend
 from gpt_static.data.samples import Samples
 from gpt_static.train.inputs import RunInputs
-from gpt_static.train.workers.patience import patiently
+from gpt_static.train.workers.patience import in_background, patiently
+
+_ACTIVITY = "reading samples"
+_CLOSING_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -19,10 +26,42 @@ class Feeder:
 
     def batch(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Windows:
         """Of the global batch from sample `first`. Samples from `limit` on are masked."""
+        # The first batch of an epoch builds its index.
+        return patiently(self.peers, _ACTIVITY, partial(self.read, samples, first, limit))
+
+    def read(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Windows:
+        """The same, without a word to the other workers."""
         layout, vocab_size = self.inputs.layout, self.inputs.model.config.vocab_size
         share = layout.global_batch_size // layout.replicas
         start = first + self.replica * share
-        read = partial(read_narrow, samples.windows, range(start, start + share), self.inputs.seq_len, vocab_size)
-        # The first batch of an epoch builds its index.
-        ids = patiently(self.peers, "reading samples", read)
+        ids = read_narrow(samples.windows, range(start, start + share), self.inputs.seq_len, vocab_size)
         return Windows(ids, self.inputs.end_ids, vocab_size, share if limit is None else limit - start)
+
+
+class ReadAhead:
+    """The training batches, in order. Several workers read two steps ahead, so that each step can carry the news that
+    all have the next batch. Only where one has not do they wait for it together."""
+
+    def __init__(self, feeder: Feeder, samples: Samples | Blend, firsts: Iterable[int]) -> None:
+        self._feeder, self._samples, self._firsts = feeder, samples, iter(firsts)
+        self._coming: deque[Future[Windows]] = deque()
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._coming) and self._coming[0].done() and not self._coming[0].exception()
+
+    def take(self, *, all_ready: bool) -> Windows:
+        if self._feeder.peers.size == 1:
+            return self._feeder.read(self._samples, next(self._firsts))
+        for first in islice(self._firsts, 3 - len(self._coming)):
+            self._coming.append(in_background(partial(self._read, first, list(self._coming))))
+        batch = self._coming.popleft().result
+        return batch() if all_ready else patiently(self._feeder.peers, _ACTIVITY, batch)
+
+    def close(self) -> None:
+        """A read that ended during the interpreter's shutdown could abort the process."""
+        wait(self._coming, timeout=_CLOSING_SECONDS)
+
+    def _read(self, first: int, earlier: list[Future[Windows]]) -> Windows:
+        wait(earlier)  # They share an index.
+        return self._feeder.read(self._samples, first)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,6 +24,7 @@ _WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ERO
 
 def train(config: TrainConfig) -> None:
     """Run as one of a launcher's workers. Without a launcher, start as many as the degrees ask for."""
+    started = time.monotonic()
     workers = int(os.environ["PADDLE_TRAINERS_NUM"]) if "PADDLE_TRAINERS_NUM" in os.environ else None
     if config.parallel.dry_run:
         _dry_run(config, workers)
@@ -42,7 +44,7 @@ def train(config: TrainConfig) -> None:
         return
     try:
         with ExitStack() as resources:
-            _work(config, lambda: inputs or prepare(), resources)
+            _work(config, lambda: inputs or prepare(), resources, started)
     except OSError as error:
         if error.errno not in _WRITE_FAILURES:
             raise
@@ -60,7 +62,7 @@ def _prepare(config: TrainConfig, workers: int | None, origin: Origin) -> RunInp
     return inputs
 
 
-def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: ExitStack) -> None:
+def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: ExitStack, started: float) -> None:
     start_paddle(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
     # These import Paddle, which must come after its settings.
     from gpt_static.backend.device import open_device
@@ -78,7 +80,7 @@ def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: Exit
             resources.enter_context(_sole_use(config.files.output_dir))
         return inputs
 
-    Trainer(patiently(peers, "opening the data", claim), peers, resources).train()
+    Trainer(patiently(peers, "opening the data", claim), peers, resources, started).train()
 
 
 def _check_reachable(inputs: RunInputs) -> None:

@@ -19,7 +19,7 @@ from gpt_static.parallel.topology import Topology
 from gpt_static.program.engine import Engine, StepSettings
 from gpt_static.program.placement import Placement
 from gpt_static.train.evaluation import Evaluator
-from gpt_static.train.feeder import Feeder
+from gpt_static.train.feeder import Feeder, ReadAhead
 from gpt_static.train.hooks import Hooks, Request
 from gpt_static.train.inputs import RunInputs
 from gpt_static.train.learning_rate import learning_rate
@@ -35,6 +35,7 @@ from gpt_static.train.saver import Saver
 from gpt_static.train.workers.agreement import check_same_inputs, check_shared_folder, verify_together
 from gpt_static.train.workers.patience import patiently
 from gpt_static.train.workers.signals import StopSignals
+from gpt_static.train.workers.stopping import Reasons, Watch
 
 TEST_FACTOR = 10
 MAX_SKIPS = 10
@@ -42,20 +43,23 @@ MAX_SKIPS = 10
 
 
 class Trainer:
-    def __init__(self, inputs: RunInputs, peers: Peers, resources: ExitStack) -> None:
+    def __init__(self, inputs: RunInputs, peers: Peers, resources: ExitStack, started: float | None = None) -> None:
+        """`started` is when the run began, by `time.monotonic`, if that was earlier."""
         config, device, output_dir = inputs.config, peers.device, inputs.config.files.output_dir
         self._inputs, self._peers, self._options = inputs, peers, config.loop
         strategy = make_strategy(inputs.layout, config.parallel, config.hardware, device)
         rings = Topology(strategy.layout, strategy.overlap).rings(join(strategy.fleet))
-        self._signals = resources.enter_context(StopSignals())
+        signals = resources.enter_context(StopSignals())
+        self._watch = Watch(signals, started or time.monotonic(), config.loop.exit_duration_in_mins)
+        self._noted, self._all_ready = Reasons(), False
         check_same_inputs(inputs, peers)
         check_shared_folder(output_dir, peers)
         resume = find_resume_point(inputs, partial(verify_together, peers))
         peers.connect(rings.shared())
         placement = Placement(inputs.model, inputs.optimizer, inputs.seq_len, strategy, rings, device)
         self.engine = Engine(placement, config.loop.seed)
-        self._feeder = Feeder(inputs, rings.replica, peers)
-        self._evaluator = Evaluator(inputs, self.engine, self._feeder, peers)
+        feeder = Feeder(inputs, rings.replica, peers)
+        self._evaluator = Evaluator(inputs, self.engine, feeder, peers)
         self._scaler, self._skips = LossScaler.of(strategy), 0
         self._token_flops = inputs.model.token_flops(inputs.seq_len)
 
@@ -68,6 +72,10 @@ class Trainer:
             self._console.warn(f"Passing over model_{step}, which is kept. {cause}")
         self._hooks = Hooks(peers.rank, inputs.callbacks)
         self.progress = self._load(resume.checkpoint)
+        first, size = self.progress.consumed_samples, inputs.layout.global_batch_size
+        firsts = range(first, first + (config.loop.max_steps - self.progress.step) * size, size)
+        assert inputs.splits.train is not None
+        self._batches = resources.enter_context(closing(ReadAhead(feeder, inputs.splits.train, firsts)))
         self._hooks.states()  # One that cannot be saved is refused now, not hours into the run.
         _write_programs(self.engine, output_dir, peers.rank)
 
@@ -79,9 +87,9 @@ class Trainer:
 
     def train(self) -> None:
         options, saves = self._options, not self._options.check_accuracy
-        stop_signal, stopping = 0, False
+        reasons = Reasons()
         with self._console.progress(self.progress.step, options.max_steps):
-            while self.progress.step < options.max_steps and not stopping:
+            while self.progress.step < options.max_steps and not reasons.stops:
                 step = self.progress.step + 1
                 if saves and step % options.save_steps == 0 and step < options.max_steps:
                     self.saver.make_room()
@@ -89,17 +97,18 @@ class Trainer:
                 self._hooks.stepped(self.advance())
                 if step % options.eval_freq == 0:
                     self._evaluate("valid", options.eval_iters)
-                stop_signal, asked = self._agree()
-                stopping = bool(stop_signal) or Request.STOP in asked
-                if saves and (stopping or asked or step % options.save_steps == 0 or step == options.max_steps):
+                reasons = self._agree()
+                if saves and (reasons != Reasons() or step % options.save_steps == 0 or step == options.max_steps):
                     self._save()
                 self.saver.poll()
             self.saver.finish()
-        if stop_signal:
-            message = f"Stopped by {signal.Signals(stop_signal).name} after step {step}. The same command goes on."
-            raise StoppedError(stop_signal, message if self._peers.is_first else "")
-        if stopping:
+        if reasons.signal:
+            message = f"Stopped by {signal.Signals(reasons.signal).name} after step {step}. The same command goes on."
+            raise StoppedError(reasons.signal, message if self._peers.is_first else "")
+        if Request.STOP in reasons.asked:
             self._console.say(f"Stopped on request after step {step}.")
+        elif reasons.out_of_time and step < options.max_steps:
+            self._console.say(f"Stopped by --exit_duration_in_mins after step {step}. The same command goes on.")
         else:
             self._evaluate("test", TEST_FACTOR * options.eval_iters)
 
@@ -113,12 +122,12 @@ class Trainer:
                 "Those updates were skipped. Resume from an earlier checkpoint with a lower --max_lr."
             )
         started, step, size = time.perf_counter(), before.step + 1, inputs.layout.global_batch_size
-        batch = self._feeder.batch(samples, before.consumed_samples)
+        batch = self._batches.take(all_ready=self._all_ready)
         read = time.perf_counter()
         rate = learning_rate(inputs.config.optimizer, self._options.max_steps, step, size)
         scale = self._scaler.scale(before) if self._scaler else None
         with self._peers.watching(f"step {step}"):
-            report = self.engine.train(batch, StepSettings(step, before.updates + 1, rate, scale or 1.0))
+            report = self.engine.train(batch, StepSettings(step, before.updates + 1, rate, scale or 1.0), self._note)
         seconds, tokens = time.perf_counter() - started, size * inputs.seq_len
 
         curable = self._scaler is not None and self._scaler.can_back_off(before)
@@ -130,7 +139,9 @@ class Trainer:
             consumed_samples=before.consumed_samples + size,
             consumed_tokens=before.consumed_tokens + tokens,
         )
-        peak = max(self._peers.share(self._peers.device.peak_memory() >> 20)) << 20
+        peaks, reasons, ready = zip(*report.notes, strict=True)
+        self._all_ready = all(ready)
+        peak, self._noted = max(max(peaks) << 20, self._peers.device.peak_memory()), Reasons.of_all(reasons)
         speed = tokens / seconds
         counts = after.consumed_samples, after.consumed_tokens, speed, speed * self._token_flops, peak
         epoch, position = divmod(before.consumed_samples, samples.samples_per_epoch)
@@ -138,13 +149,14 @@ class Trainer:
         outcome = scale, report.skipped or None
         return TrainRecord(step, report.loss, rate, report.grad_norm, *counts, pace, *outcome, extras={**report.terms})
 
-    def _agree(self) -> tuple[int, Request]:
-        """The signal that any worker has had, and what any worker's hooks have asked for."""
-        asked, kinds = Request(0), 1 << len(Request)
-        numbers = self._peers.share(self._signals.number * kinds + self._hooks.take_requests())
-        for number in numbers:
-            asked |= Request(number % kinds)
-        return max(numbers) // kinds, asked
+    def _note(self) -> tuple[int, int, int]:
+        return self._peers.device.peak_memory() >> 20, self._watch.reasons().number, self._batches.is_ready
+
+    def _agree(self) -> Reasons:
+        """The step has carried the workers' signals and clocks. Only what callbacks ask after it needs another word."""
+        if self._peers.size > 1 and not self._inputs.callbacks:
+            return self._noted
+        return Reasons.of_all(self._peers.share(self._watch.reasons(self._hooks.take_requests()).number))
 
     def _evaluate(self, split: Literal["valid", "test"], batches: int) -> None:
         batches = 0 if self._options.check_accuracy else batches

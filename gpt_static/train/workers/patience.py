@@ -21,7 +21,7 @@ def patiently(peers: Peers, activity: str, work: Callable[[], _Result]) -> _Resu
     """
     if peers.size == 1:
         return work()
-    outcome = _start(work)
+    outcome = in_background(work)
     warn_at = time.monotonic() + peers.timeout
     while True:
         wait([outcome], timeout=0.2)
@@ -39,7 +39,7 @@ def patiently(peers: Peers, activity: str, work: Callable[[], _Result]) -> _Resu
     return outcome.result()
 
 
-def _start(work: Callable[[], _Result]) -> Future[_Result]:
+def in_background(work: Callable[[], _Result]) -> Future[_Result]:
     outcome: Future[_Result] = Future()
 
     def run() -> None:

@@ -1,11 +1,11 @@
-"""SIGTERM and SIGINT, noted so that the run can end at a step of its own choosing."""
+"""Signals to stop, noted so that the run can end at a step of its own choosing."""
 
 import signal
 import threading
 from types import FrameType
 from typing import Any, Self
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 class StopSignals:
@@ -18,6 +18,8 @@ class StopSignals:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # Python lets no other thread set handlers.
             for number in STOP_SIGNALS:
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # As under nohup.
                 self._before[number] = signal.signal(number, self._note)
                 signal.siginterrupt(number, False)  # Paddle takes an interrupted system call for a broken socket.
         return self
