@@ -6,7 +6,7 @@ soon as it exists.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import paddle
 from paddle.autograd.backward_utils import ValueDict, ValueSet
@@ -139,6 +139,10 @@ def _rule(node: _Node) -> list[Value | None]:
             return [ops.cast(dy, dtype_of(x))]
         case "split":
             return [ops.concat(node.gradients, int(node.inputs[2].get_defining_op().attrs()["value"]))]
+        case "embedding":
+            return _embedding_rule(node, table=1)
+        case "c_embedding":
+            return _embedding_rule(node, table=0)
         case "all_reduce":
             return [dy]
         case "c_identity":
@@ -149,6 +153,14 @@ def _rule(node: _Node) -> list[Value | None]:
             return [collectives.all_gather(dy, node.ring)]
         case _:
             return _paddle_rule(node)
+
+
+def _embedding_rule(node: _Node, table: int) -> list[Value | None]:
+    """In fp32. A GPU adds up a token's rows in their own type, and in 16 bits a frequent token's sum stops growing."""
+    inputs = list(node.inputs)
+    if dtype_of(inputs[table]) != "float32":
+        inputs[table] = paddle.empty(inputs[table].shape, "float32")  # Only its shape and type are read.
+    return _paddle_rule(replace(node, inputs=inputs, gradients=[ops.cast(node.gradients[0], "float32")]))
 
 
 def _paddle_rule(node: _Node) -> list[Value | None]:

@@ -1,5 +1,6 @@
 """Cut a tagged graph into programs: each job's ops, in one part or, if they are many, in several."""
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -115,20 +116,36 @@ class _Copier:
 
     def program(self, part: Sequence[Operation]) -> Program:
         program, mapping = paddle.static.Program(), paddle.pir.IrMapping()
+        constants: dict[str, Value] = {}
         with editing(program):
             for op in part:
                 for source in op.operands_source():
                     if source.initialized() and not mapping.has(source):
-                        self._bring(source, program, mapping)
+                        self._bring(source, program, mapping, constants)
                 for value, copy in zip(op.results(), copy_op(op, mapping).results(), strict=True):
                     if name := self._names.get(value.hash()):
                         paddle._C_ops.set_persistable_value(copy, name)
         return program
 
-    def _bring(self, source: Value, program: Program, mapping: Any) -> None:
+    def _bring(self, source: Value, program: Program, mapping: Any, constants: dict[str, Value]) -> None:
         if name := self._names.get(source.hash()):
             argument = program.global_block().add_kwarg(name, source.type())
             argument.place_attr = self._place
             mapping.add(source, argument)
-        else:
+        elif (key := _constant_key(source)) is None:
             copy_op(source.get_defining_op(), mapping)
+        elif key in constants:
+            mapping.add(source, constants[key])
+        else:
+            constants[key] = copy_op(source.get_defining_op(), mapping).result(0)
+
+
+def _constant_key(value: Value) -> str | None:
+    """Equal for the shapes, axes and scalars that a part needs to make only once."""
+    op = value.get_defining_op()
+    if op.name() != "pd_op.full_int_array" and (op.name() != "pd_op.full" or math.prod(value.shape) != 1):
+        return None
+    if any(user.name().endswith("_") for user in value.all_used_ops()):
+        return None
+    attributes = op.attrs()
+    return f"{op.name()} {value.type()} {attributes['value']!r} {attributes['place']}"

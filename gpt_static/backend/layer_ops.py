@@ -30,7 +30,9 @@ def plain_rms_norm(x: Value, weight: Value, epsilon: float) -> Value:
 
 
 def swiglu(gate: Value, up: Value) -> Value:
-    return _C_ops.swiglu(gate, up)
+    """The halves of one tensor are read where they lie."""
+    both = ops.unsplit([gate, up]) if not paddle.in_dynamic_mode() and gate.shape == up.shape else None
+    return _C_ops.swiglu(gate, up) if both is None else _C_ops.swiglu(both, None)
 
 
 def angles(positions: Value, frequencies: NDArray[np.float64], gain: float, dtype: str) -> Angles:
@@ -40,12 +42,16 @@ def angles(positions: Value, frequencies: NDArray[np.float64], gain: float, dtyp
     return Angles(*(ops.cast(ops.scale(wave(turned), gain), dtype) for wave in (_C_ops.sin, _C_ops.cos)))
 
 
-def rotate(x: Value, by: Angles) -> Value:
-    """Turn each pair of an element of a head's first half and that of its second. `x` is [batch, seq, heads, size]."""
-    return _C_ops.fused_rotary_position_embedding(x, None, None, by.sin, by.cos, None, False, False, 10000.0)[0]
+def rotate(q: Value, k: Value, by: Angles) -> tuple[Value, Value]:
+    """Turn each element of a head's first half with that of its second. `q` and `k` are [batch, seq, heads, size]."""
+    q, k, _ = _C_ops.fused_rotary_position_embedding(q, k, None, by.sin, by.cos, None, False, False, 10000.0)
+    return q, k
 
 
-def plain_rotate(x: Value, by: Angles) -> Value:
-    size = x.shape[3]
-    quarter_turn = np.eye(size, k=size // 2, dtype=np.float32) - np.eye(size, k=-(size // 2), dtype=np.float32)
-    return ops.add(ops.multiply(x, by.cos), ops.multiply(ops.matmul(x, paddle.assign(quarter_turn)), by.sin))
+def quarter_turn(size: int) -> Value:
+    """The matrix that `plain_rotate` needs for heads of this size."""
+    return paddle.assign(np.eye(size, k=size // 2, dtype=np.float32) - np.eye(size, k=-(size // 2), dtype=np.float32))
+
+
+def plain_rotate(x: Value, by: Angles, quarter: Value) -> Value:
+    return ops.add(ops.multiply(x, by.cos), ops.multiply(ops.matmul(x, quarter), by.sin))

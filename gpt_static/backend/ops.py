@@ -27,6 +27,18 @@ def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
     return [x] if len(sizes) == 1 else list(_C_ops.split(x, list(sizes), axis))
 
 
+def unsplit(parts: Sequence[Value]) -> Value | None:
+    """The value that `split` cut along its last axis into just these parts, if there is one."""
+    unlist = parts[0].get_defining_op()
+    if unlist is None or unlist.name() != "builtin.split" or unlist.num_results() != len(parts):
+        return None
+    maker = unlist.operand_source(0).get_defining_op()
+    if maker.name() != "pd_op.split" or not all(a.is_same(b) for a, b in zip(parts, unlist.results(), strict=True)):
+        return None
+    whole, _, axis = maker.operands_source()
+    return whole if axis.get_defining_op().attrs()["value"] == len(whole.shape) - 1 else None
+
+
 def concat(parts: Sequence[Value], axis: int) -> Value:
     return parts[0] if len(parts) == 1 else _C_ops.concat(list(parts), axis)
 
@@ -93,14 +105,18 @@ def flash_attention(q: Value, k: Value, v: Value, probability: float, seed: Valu
     return _C_ops.flash_attn(q, k, v, seed, None, probability, True, False, False, "")[0]
 
 
-def plain_attention(q: Value, k: Value, v: Value, probability: float, seed: Value | None) -> Value:
-    """The same from basic ops, for where `flash_attention` has no kernel. `seed` is a dropout seed."""
+def future_mask(seq: int) -> Value:
+    """[seq, seq]: what causal attention adds to its scores."""
+    return paddle.triu(constant(-1e30, [seq, seq]), 1)
+
+
+def plain_attention(q: Value, k: Value, v: Value, probability: float, seed: Value | None, future: Value) -> Value:
+    """`flash_attention` from basic ops, for where that has no kernel. `seed` is a dropout seed."""
     batch, seq, heads, head_size = q.shape
     grouped = [batch, k.shape[2], heads // k.shape[2] * seq]  # The queries that share a key head are one matrix.
     q, k, v = (_C_ops.transpose(x, [0, 2, 1, 3]) for x in (q, k, v))
     products = matmul(reshape(scale(q, head_size**-0.5), [*grouped, head_size]), k, transpose_y=True)
     scores = cast(reshape(products, [batch, heads, seq, seq]), "float32")
-    future = paddle.triu(constant(-1e30, [seq, seq]), 1)
     weights = cast(_C_ops.softmax(add(scores, future), -1), dtype_of(v))
     if seed is not None:
         weights = dropout(weights, probability, seed)
@@ -114,7 +130,8 @@ def masked_attention(q: Value, k: Value, v: Value, mask: Value) -> Value:
     q, k, v = (
         _C_ops.transpose(reshape(x, [-1, kv_heads, x.shape[2] // kv_heads, head_size]), [1, 2, 0, 3]) for x in (q, k, v)
     )
-    weights = _C_ops.softmax(add(matmul(scale(q, head_size**-0.5), k, transpose_y=True), mask), -1)
+    scores = cast(matmul(scale(q, head_size**-0.5), k, transpose_y=True), "float32")
+    weights = cast(_C_ops.softmax(add(scores, mask), -1), dtype_of(v))
     return reshape(_C_ops.transpose(matmul(weights, v), [2, 0, 1, 3]), [1, -1, heads, head_size])
 
 

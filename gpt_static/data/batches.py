@@ -1,4 +1,4 @@
-"""From windows of ids to the five arrays that a program is fed."""
+"""From windows of ids to the arrays of a micro-batch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -97,7 +97,11 @@ class RotaryDecoder(Family):
         )
         biased = tuple(f".{part}_proj.weight" for part in self.biased)
         biases = tuple(weight.bias() for weight in weights if weight.name.endswith(biased))
-        return Segment(name, weights + biases, partial(self._layer, name))
+        joined = (
+            tuple(f"{name}.self_attn.{part}_proj" for part in "qkv"),
+            (f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"),
+        )
+        return Segment(name, weights + biases, partial(self._layer, name), joined=joined)
 
     def head(self) -> Segment:
         norm, table = f"{self.model_type}.norm", self._words if self.tie_word_embeddings else _OWN_HEAD

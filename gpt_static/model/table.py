@@ -95,6 +95,8 @@ class Segment:
     """Returns its output or, if there are `losses`, a tuple of the output and a [tokens, 1] value for each."""
     losses: tuple[str, ...] = ()
     """Extra loss terms. Each one's mean over the trained tokens is minimized too, and recorded under its name."""
+    joined: tuple[tuple[str, ...], ...] = ()
+    """The names that each `Layers.columns` takes. In training, their weights then make one matrix and one product."""
 
     def run(self, net: "Layers", x: "Value") -> tuple["Value", dict[str, "Value"]]:
         result = self.forward(net, x)

@@ -4,10 +4,10 @@ Activations are [tokens, features], where tokens is the micro-batch's samples ti
 parallelism, each rank of the model ring has only its share of the residual stream's tokens.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from gpt_static.backend import collectives, layer_ops, ops
 from gpt_static.backend.collectives import Ring
@@ -48,6 +48,8 @@ class Layers:
     sequence_parallel: bool = False
     around_attention: Callable[[], AbstractContextManager[None]] = nullcontext
     """Entered while the core of an attention is built."""
+    tables: dict[Hashable, Any] = field(default_factory=dict)
+    """What is the same in every segment, and so is made once for a micro-batch."""
 
     def words(self, name: str) -> Value:
         """Embed the tokens. Each rank has some rows of the table."""
@@ -90,8 +92,15 @@ class Layers:
 
     def columns(self, x: Value, *names: str) -> list[Value]:
         """Several such layers on one input, for the traffic of one."""
-        spread = self._spread(x)
-        return [self._biased(ops.matmul(spread, self.weights[f"{name}.weight"]), name) for name in names]
+        spread, weights = self._spread(x), [self.weights[f"{name}.weight"] for name in names]
+        joined = ops.unsplit(weights)
+        if joined is None:
+            return [self._biased(ops.matmul(spread, w), name) for w, name in zip(weights, names, strict=True)]
+        product, widths = ops.matmul(spread, joined), [weight.shape[1] for weight in weights]
+        biases = [self.weights[f"{name}.bias"] for name in names if f"{name}.bias" in self.weights]
+        if len(biases) == len(names) and (bias := ops.unsplit(biases)) is not None:
+            return ops.split(ops.add(product, bias), widths, 1)
+        return [self._biased(y, name) for y, name in zip(ops.split(product, widths, 1), names, strict=True)]
 
     def row(self, x: Value, name: str) -> Value:
         """A linear layer that reads each rank's features, and gives an output like the residual stream."""
@@ -124,14 +133,18 @@ class Layers:
     ) -> Value:
         """Causal self-attention with rotary positions. Neighbouring heads of `q` share one of `k` and `v`."""
         shape, seq = q.shape, self.inputs.seq_len
-        samples, positions = shape[0] // seq, self.inputs.ids("position_ids")
-        q, k, v = (ops.reshape(x, [samples, seq, x.shape[1] // head_size, head_size]) for x in (q, k, v))
-        if samples > 1:  # They all have the same positions.
-            positions = ops.split(positions, [seq, shape[0] - seq], 0)[0]
-        scaling = scaling or Plain()
-        angles = layer_ops.angles(positions, scaling.frequencies(head_size, theta), scaling.gain, dtype_of(q))
-        rotate = layer_ops.rotate if self.device.has_layer_kernels else layer_ops.plain_rotate
-        return ops.reshape(self._attend(rotate(q, angles), rotate(k, angles), v, site, dropout), shape)
+        samples, heads = shape[0] // seq, [x.shape[1] // head_size for x in (q, k, v)]
+        if (joined := ops.unsplit([q, k, v])) is None:
+            q, k, v = (ops.reshape(x, [samples, seq, x.shape[1] // head_size, head_size]) for x in (q, k, v))
+        else:
+            q, k, v = ops.split(ops.reshape(joined, [samples, seq, sum(heads), head_size]), heads, 2)
+        angles = self._angles(head_size, theta, scaling or Plain(), dtype_of(q))
+        if self.device.has_layer_kernels:
+            q, k = layer_ops.rotate(q, k, angles)
+        else:
+            quarter = self._once(("quarter turn", head_size), lambda: layer_ops.quarter_turn(head_size))
+            q, k = (layer_ops.plain_rotate(x, angles, quarter) for x in (q, k))
+        return ops.reshape(self._attend(q, k, v, site, dropout), shape)
 
     def dropout(self, x: Value, site: str, probability: float) -> Value:
         seed = self.inputs.seed(site, per_shard=self.sequence_parallel) if probability else None
@@ -146,10 +159,29 @@ class Layers:
         if self.past is not None:
             return self.past.attend(q, k, v)
         flash = self.device.has_flash_attention(dtype_of(q), q.shape[3])
-        attend: Callable[..., Value] = ops.flash_attention if flash else ops.plain_attention
         seed = self.inputs.seed(site, per_shard=True, flash=flash) if dropout else None
+        rate = 0.0 if seed is None else dropout
+        future = None if flash else self._once("future", lambda: ops.future_mask(q.shape[1]))
         with self.around_attention():
-            return attend(q, k, v, 0.0 if seed is None else dropout, seed)
+            return (
+                ops.flash_attention(q, k, v, rate, seed) if flash else ops.plain_attention(q, k, v, rate, seed, future)
+            )
+
+    def _angles(self, head_size: int, theta: float, scaling: RopeScaling, dtype: str) -> Any:
+        frequencies, seq = scaling.frequencies(head_size, theta), self.inputs.seq_len
+
+        def make() -> layer_ops.Angles:
+            positions = self.inputs.ids("position_ids")
+            if positions.shape[0] > seq:  # All samples have the same positions.
+                positions = ops.split(positions, [seq, positions.shape[0] - seq], 0)[0]
+            return layer_ops.angles(positions, frequencies, scaling.gain, dtype)
+
+        return self._once(("angles", frequencies.tobytes(), scaling.gain, dtype), make)
+
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self.tables:
+            self.tables[key] = make()
+        return self.tables[key]
 
     def _stream(self, x: Value) -> Value:
         return ops.cast(x, self.precision.storage)

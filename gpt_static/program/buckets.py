@@ -8,35 +8,13 @@ from typing import NamedTuple
 
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.graph import Variable
-from gpt_static.checkpoint.boxes import Box
 from gpt_static.model.table import Model, Parameter, Segment
 from gpt_static.optim.optimizer import Optimizer
-from gpt_static.parallel.strategy import Strategy
+from gpt_static.parallel.strategy import Precision, Strategy
 from gpt_static.parallel.topology import Rings
+from gpt_static.program.slots import Part, Slot, lay_out
 
 _ALIGNMENT = 64  # elements; every shard starts on a cache line
-
-
-@dataclass(frozen=True)
-class Slot:
-    """This worker's tensor-parallel part of a parameter, and its place in a bucket."""
-
-    parameter: Parameter
-    box: Box
-    """In global coordinates. Where the split does not divide, it reaches past the tensor; that padding is zero."""
-    start: int
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.box.size
-
-
-class Part(NamedTuple):
-    """A stretch of a shard that is one box of one parameter."""
-
-    parameter: Parameter
-    box: Box
-    start: int
 
 
 class View(NamedTuple):
@@ -66,7 +44,7 @@ class Bucket:
 
     @property
     def typical(self) -> Parameter:
-        return self.slots[0].parameter
+        return self.slots[0].parameters[0]
 
     @property
     def is_split(self) -> bool:
@@ -113,14 +91,14 @@ class Bucket:
         return [self.weights(dtype) for dtype in self.dtypes if gathered or dtype != "float32"]
 
     def weight_of(self, slot: Slot, dtype: str) -> Variable:
-        return Variable(slot.parameter.name + ("" if dtype == self.dtypes[0] else f"@{dtype}"), slot.box.shape, dtype)
+        return Variable(slot.name + ("" if dtype == self.dtypes[0] else f"@{dtype}"), slot.shape, dtype)
 
     def gradient_of(self, slot: Slot) -> Variable:
-        return Variable(f"{slot.parameter.name}@gradient", slot.box.shape)
+        return Variable(f"{slot.name}@gradient", slot.shape)
 
     def state_of(self, slot: Slot) -> list[Variable]:
-        """One parameter's stretch of the master weights and of the optimizer's state, in its own shape."""
-        return [Variable(f"{slot.parameter.name}@{kind}", slot.box.shape) for kind in ("master", *self.state_kinds)]
+        """One slot's stretch of the master weights and of the optimizer's state, in its own shape."""
+        return [Variable(f"{slot.name}@{kind}", slot.shape) for kind in ("master", *self.state_kinds)]
 
     def buffers(self) -> list[Variable]:
         """The variables that own memory."""
@@ -154,10 +132,20 @@ class Bucket:
         """What this worker's shard holds."""
         low = self.ring.rank * self.shard_size
         for slot in self.slots:
-            position = max(low, slot.start)
-            for box in slot.box.run(position - slot.start, min(low + self.shard_size, slot.stop) - slot.start):
-                yield Part(slot.parameter, box, position - low)
-                position += box.size
+            yield from slot.parts(low, low + self.shard_size)
+
+
+def reading_type(model: Model, segment: Segment, parameter: Parameter, precision: Precision) -> str:
+    """The type in which a segment's programs get a parameter."""
+    # The RMS norm's kernel takes a weight of its input's type. A layer norm, which has a bias, takes fp32.
+    bias = parameter.bias().name
+    if (
+        parameter.role == "norm"
+        and parameter.name.endswith(".weight")
+        and all(each.name != bias for each in segment.parameters)
+    ):
+        return precision.storage
+    return precision.of_weight(parameter.role, in_head=segment is model.head)
 
 
 def make_buckets(
@@ -168,7 +156,7 @@ def make_buckets(
     dtypes: dict[Parameter, dict[str, None]] = {}
     for segment in segments:
         for each in segment.parameters:
-            dtypes.setdefault(each, {})[strategy.precision.of_weight(each.role, in_head=segment is model.head)] = None
+            dtypes.setdefault(each, {})[reading_type(model, segment, each, strategy.precision)] = None
             owner = "tied" if each in model.tied else each.role if each.is_vector else segment.name
             traits = each.role, each.is_vector, each.decays, each.hidden_matrix, each.partial_gradient
             name = f"{owner}.{'whole' if each.split_axis is None else 'split'}"
@@ -178,10 +166,8 @@ def make_buckets(
     buckets, names = [], Counter[str]()
     for (name, _), members in groups.items():
         names[name] += 1
-        slots: list[Slot] = []
-        for parameter in members:
-            slots.append(Slot(parameter, _local_box(parameter, rings.model), slots[-1].stop if slots else 0))
-        first = slots[0].parameter
+        slots = lay_out(list(members), segments, rings.model)
+        first = slots[0].parameters[0]
         copies = tuple(dict.fromkeys(dtype for each in members for dtype in dtypes[each]))
         level = min(strategy.sharding_level, 1) if first.is_vector else strategy.sharding_level
         alone = strategy.layout.replicas == strategy.layout.micro_batches == 1 and not strategy.offload
@@ -191,7 +177,7 @@ def make_buckets(
         buckets.append(
             Bucket(
                 unique,
-                tuple(slots),
+                slots,
                 copies,
                 first in model.tied,
                 rings.sharding,
@@ -202,11 +188,3 @@ def make_buckets(
             )
         )
     return buckets
-
-
-def _local_box(parameter: Parameter, ring: Ring) -> Box:
-    start, shape = [0] * len(parameter.shape), list(parameter.shape)
-    if parameter.split_axis is not None:
-        shape[parameter.split_axis] = -(-shape[parameter.split_axis] // ring.size)
-        start[parameter.split_axis] = ring.rank * shape[parameter.split_axis]
-    return Box(tuple(start), tuple(shape))

@@ -14,7 +14,7 @@ from gpt_static.backend.runner import Feed, Runner
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.data.batches import Batch, Windows
 from gpt_static.program import scalars
-from gpt_static.program.holders import dropout_seeds
+from gpt_static.program.holders import batch_feed, dropout_seeds
 from gpt_static.program.placement import Placement
 from gpt_static.program.state import State, publishing_step, startup_step
 from gpt_static.program.step import Step, evaluation_step, training_step
@@ -94,13 +94,13 @@ class Engine:
                 start = scalars.NOTE_SIZE * rings.world.rank
                 self.state.memory.write(scalars.notes(self.placement), np.array(note(), np.float32), start)
             seeds = dropout_seeds(self._sites, self._seed, settings.step, first + index, rings.model.rank)
-            return vars(self._micro_batch(batch, index)) | seeds
+            return batch_feed(self._micro_batch(batch, index)) | seeds
 
         self._training.run_each(feed)
         return self._report()
 
     def evaluate(self, batch: Batch | Windows) -> Report:
-        self._evaluation.run_each(lambda index: vars(self._micro_batch(batch, index)))
+        self._evaluation.run_each(lambda index: batch_feed(self._micro_batch(batch, index)))
         return self._report()
 
     def describe(self) -> dict[str, str]:

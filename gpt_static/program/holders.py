@@ -1,4 +1,4 @@
-"""What a step is fed: the five data holders, and a seed for each dropout site."""
+"""What a step is fed: one array for each micro-batch, and a seed for each dropout site."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from gpt_static.backend import ops
 from gpt_static.backend.graph import Graph, Value
+from gpt_static.data.batches import Batch
 
-DATA_HOLDERS = {
-    "tokens": "int64",
-    "loss_mask": "float32",
-    "attention_mask": "int64",  # All ones, and read by no op: attention is causal.
-    "position_ids": "int64",
-    "labels": "int64",
-}
+BATCH = "batch"
+"""The holder of a micro-batch's arrays, end to end in fp32, so that they reach a device in one copy."""
+MOST_IDS = 1 << 24
+"""What fp32 holds exactly."""
+_ARRAYS = ("tokens", "position_ids", "labels", "loss_mask")  # No op reads the attention mask: attention is causal.
 
 
 @dataclass(frozen=True)
@@ -37,16 +36,21 @@ class Holders:
         self.sites: dict[DropoutSite, None] = {}
         self._graph = graph
         self._dropout = dropout
-        self._data = {name: graph.data(name, (batch_size, seq_len), dtype) for name, dtype in DATA_HOLDERS.items()}
+        tokens = batch_size * seq_len
+        whole = graph.data(BATCH, [len(_ARRAYS) * tokens], "float32")
+        self._arrays = dict(zip(_ARRAYS, ops.split(whole, [tokens] * len(_ARRAYS), 0), strict=True))
 
     def ids(self, name: str) -> Value:
-        batch_size, seq_len = self._data[name].shape
-        return ops.reshape(self._data[name], [batch_size * seq_len])
+        """Each reader casts for itself, because a job cannot be cut while an integer tensor waits."""
+        return ops.cast(self._arrays[name], "int64")
 
-    def column(self, name: str) -> Value:
-        """A data holder as [tokens, 1]."""
-        batch_size, seq_len = self._data[name].shape
-        return ops.reshape(self._data[name], [batch_size * seq_len, 1])
+    def labels(self) -> Value:
+        """[tokens, 1]"""
+        return ops.reshape(self.ids("labels"), [*self._arrays["labels"].shape, 1])
+
+    def loss_mask(self) -> Value:
+        """[tokens, 1]"""
+        return ops.reshape(self._arrays["loss_mask"], [*self._arrays["loss_mask"].shape, 1])
 
     def seed(self, site: str, *, per_shard: bool, flash: bool = False) -> Value | None:
         if not self._dropout:
@@ -54,6 +58,10 @@ class Holders:
         entry = DropoutSite(site, per_shard, flash)
         self.sites[entry] = None
         return self._graph.data(entry.holder, [2 if flash else 1], "int64" if flash else "int32", on_host=True)
+
+
+def batch_feed(batch: Batch) -> dict[str, NDArray[Any]]:
+    return {BATCH: np.concatenate([getattr(batch, name).ravel() for name in _ARRAYS], dtype=np.float32)}
 
 
 def dropout_seeds(

@@ -8,7 +8,15 @@ from gpt_static.backend.backward import Tape
 from gpt_static.backend.graph import Operation
 
 # Their results cost next to nothing to make again, or are whole where the forward pass kept one rank's share.
-_NEVER_KEPT = ("pd_op.reshape", "pd_op.split", "builtin.split", "pd_op.c_identity", "pd_op.all_gather")
+_NEVER_KEPT = (
+    "pd_op.reshape",
+    "pd_op.split",
+    "builtin.split",
+    "pd_op.fused_rotary_position_embedding",
+    "pd_op.c_identity",
+    "pd_op.all_gather",
+)
+# Products take in their additions only when the graph is lowered, so there is one kind here.
 _PRODUCTS = ("pd_op.matmul",)
 
 

@@ -1,5 +1,6 @@
 """One worker's weights and optimizer state: allocated once, filled from any source, and given back as pieces."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,13 +9,13 @@ from numpy.typing import NDArray
 from gpt_static.backend import ops
 from gpt_static.backend.graph import Graph, Variable
 from gpt_static.backend.memory import Memory
-from gpt_static.checkpoint.boxes import Box
 from gpt_static.checkpoint.tensors import Piece, TensorSource, state_name
 from gpt_static.parallel.schedule import Task
 from gpt_static.program import update
 from gpt_static.program.buckets import Bucket
 from gpt_static.program.placement import Placement
 from gpt_static.program.scalars import all_scalars
+from gpt_static.program.slots import Part
 from gpt_static.program.step import Step
 
 
@@ -60,14 +61,14 @@ class State:
 
     def load(self, source: TensorSource, *, with_state: bool) -> None:
         for bucket in self._placement.buckets:
-            for name, shape, variable, box, start in _contents(bucket, with_state):
-                real = box.overlap(Box.whole(shape))
-                if real == box:
-                    self.memory.write(variable, source.read(name, box), start)
-                elif real.size:
-                    padded = np.zeros(box.shape, np.float32)
-                    padded[real.within(box)] = source.read(name, real)
-                    self.memory.write(variable, padded, start)
+            for part, variable, names in _contents(bucket, with_state):
+                if part.shares[0].box.shape == part.shape:
+                    values = source.read(names[0], part.shares[0].box)
+                else:
+                    values = np.zeros(part.shape, np.float32)
+                    for name, share in zip(names, part.shares, strict=True):
+                        values[share.index] = source.read(name, share.box)
+                self.memory.write(variable, values, part.start)
 
     def pieces(
         self, room: NDArray[np.float32] | None = None, *, with_state: bool = True, copies: bool = False
@@ -77,14 +78,12 @@ class State:
         The values go into `room`, of `saved_size` elements, or else into new memory, a piece at a time.
         """
         for bucket in self._placement.buckets if copies else self._saved():
-            for name, shape, variable, box, start in _contents(bucket, with_state):
-                real = box.overlap(Box.whole(shape))
-                if real.size:
-                    target, room = (
-                        (np.empty(box.size, np.float32), None) if room is None else np.split(room, [box.size])
-                    )
-                    values = self.memory.read_into(target, variable, start).reshape(box.shape)
-                    yield Piece(name, shape, real, values[real.within(box)])
+            for part, variable, names in _contents(bucket, with_state):
+                size = math.prod(part.shape)
+                target, room = (np.empty(size, np.float32), None) if room is None else np.split(room, [size])
+                values = self.memory.read_into(target, variable, part.start).reshape(part.shape)
+                for name, share in zip(names, part.shares, strict=True):
+                    yield Piece(name, share.parameter.shape, share.box, values[share.index])
 
     def saved_size(self, *, with_state: bool) -> int:
         """At least the number of elements that `pieces` gives."""
@@ -98,10 +97,11 @@ class State:
                 yield bucket
 
 
-def _contents(bucket: Bucket, with_state: bool) -> Iterator[tuple[str, tuple[int, ...], Variable, Box, int]]:
-    """For each stretch of the bucket's state: its tensor's name and global shape, its variable, box and start."""
-    for parameter, box, start in bucket.parts():
-        yield parameter.name, parameter.shape, bucket.master, box, start
-        if with_state:
-            for kind, variable in zip(bucket.state_kinds, bucket.state, strict=True):
-                yield state_name(parameter.name, kind), parameter.shape, variable, box, start
+def _contents(bucket: Bucket, with_state: bool) -> Iterator[tuple[Part, Variable, list[str]]]:
+    """Each stretch of the bucket's state that is not all padding, its variable, and the tensor of each share."""
+    for part in bucket.parts():
+        if names := [share.parameter.name for share in part.shares]:
+            yield part, bucket.master, names
+            if with_state:
+                for kind, variable in zip(bucket.state_kinds, bucket.state, strict=True):
+                    yield part, variable, [state_name(name, kind) for name in names]

@@ -1,8 +1,9 @@
 """The training and evaluation steps of one worker, each as one graph of jobs and the order in which they run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.backward import Tape, differentiate
@@ -14,7 +15,8 @@ from gpt_static.parallel import schedule
 from gpt_static.parallel.layers import Layers
 from gpt_static.parallel.schedule import BACKWARD, FORWARD, UPDATE, Task, job_name, receive_job, send_job
 from gpt_static.program import recompute, scalars, update
-from gpt_static.program.holders import DropoutSite, Holders
+from gpt_static.program.head import Projection, projection
+from gpt_static.program.holders import MOST_IDS, DropoutSite, Holders
 from gpt_static.program.placement import Chunk, Placement
 from gpt_static.program.weights import Weights
 
@@ -47,12 +49,15 @@ def evaluation_step(placement: Placement) -> Step:
 
 class _Builder:
     def __init__(self, placement: Placement, *, training: bool) -> None:
+        if (vocabulary := placement.model.config.vocab_size) > MOST_IDS:
+            raise InputError(f"vocab_size is {vocabulary:,}, but training takes at most {MOST_IDS:,}.")
         self.graph = Graph()
         self._placement = placement
         self._training = training
         self.weights = Weights(self.graph, placement)
         self._tapes: dict[int, list[Tape]] = {}
         self._head_gradient: Value = None
+        self._tables: dict[Hashable, Any] = {}
         with self.graph.job(FORWARD):
             batch_size = placement.strategy.layout.micro_batch_size
             self._holders = Holders(self.graph, batch_size, placement.seq_len, dropout=training)
@@ -109,8 +114,9 @@ class _Builder:
                 yield
             attention.extend(core)
 
-        layers = Layers(weights, self._holders, placement.rings.model, precision, placement.device, None, split, noting)
         with self.graph.recording() as made:
+            named, ring = self.weights.by_parameter(weights), placement.rings.model
+            layers = Layers(named, self._holders, ring, precision, placement.device, None, split, noting, self._tables)
             y, terms = segment.run(layers, x)
             terms = {name: ops.cast(term, "float32") for name, term in terms.items()}
         return Tape(made, x, weights, y, terms, attention)
@@ -125,23 +131,44 @@ class _Builder:
 
     def _stream_mask(self) -> Value:
         """The loss mask of the tokens that this worker's residual stream holds."""
-        mask, shares = self._holders.column("loss_mask"), self._placement.strategy.layout.stream_shares
+        mask, shares = self._holders.loss_mask(), self._placement.strategy.layout.stream_shares
         return ops.split(mask, [mask.shape[0] // shares] * shares, 0)[self._placement.rings.model.rank % shares]
 
     def _score(self, x: Value) -> None:
         """The head and the loss. Their backward pass follows at once, so the logits never outlive this job."""
         placement, graph = self._placement, self.graph
-        labels, mask = self._holders.column("labels"), self._holders.column("loss_mask")
+        labels, mask = self._holders.labels(), self._holders.loss_mask()
         loss_gradient = ops.multiply(mask, graph.variable(scalars.TOKEN_WEIGHT))
         head = self._run(placement.model.head, x)
         self._count_terms(placement.model.head, head)
-        with graph.recording() as made:
-            losses = token_losses(head.output, labels, placement.model.config.vocab_size, placement.rings.model)
+        if last := projection(head):
+            losses, gradient = self._score_in_runs(last, head.weights[last.table], labels, loss_gradient)
+            others = {name: weight for name, weight in head.weights.items() if name != last.table}
+            tape = replace(head, weights=others, output=last.x)
+        else:
+            with graph.recording() as made:
+                losses = self._losses(head.output, labels)
+            tape, gradient = replace(head, ops=[*head.ops, *made], output=losses), loss_gradient
         if self._training:
-            tape = replace(head, ops=[*head.ops, *made], output=losses)
-            self._head_gradient = self._differentiate(placement.model.head, tape, loss_gradient, tape.weights)
+            self._head_gradient = self._differentiate(placement.model.head, tape, gradient, tape.weights)
         ops.accumulate(graph.variable(scalars.LOSS_SUM), masked_sum(losses, mask))
         ops.accumulate(graph.variable(scalars.TOKEN_COUNT), ops.sum_rows(mask))
+
+    def _score_in_runs(self, last: Projection, table: Value, labels: Value, gradient: Value) -> tuple[Value, Value]:
+        """The losses and, in training, the gradient of what the table multiplies."""
+        losses, gradients, weights = [], [], {last.table: table}
+        for x, wanted, dloss in zip(
+            *(ops.split(each, last.runs, 0) for each in (last.x, labels, gradient)), strict=True
+        ):
+            with self.graph.recording() as made:
+                losses.append(self._losses(ops.cast(ops.matmul(x, table, transpose_y=True), "float32"), wanted))
+            if self._training:
+                tape = Tape(made, x, weights, losses[-1])
+                gradients.append(differentiate(tape, dloss, weights, [], self.weights.deliver))
+        return ops.concat(losses, 0), ops.concat(gradients, 0) if gradients else None
+
+    def _losses(self, logits: Value, labels: Value) -> Value:
+        return token_losses(logits, labels, self._placement.model.config.vocab_size, self._placement.rings.model)
 
     def _differentiate(self, segment: Segment, tape: Tape, gradient: Value, weights: Mapping[str, Value]) -> Value:
         of_terms = ops.multiply(self._stream_mask(), self.graph.variable(scalars.TOKEN_WEIGHT)) if tape.terms else None

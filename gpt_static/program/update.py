@@ -23,7 +23,7 @@ class _Stretch(NamedTuple):
 
 
 def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> None:
-    """`direct` has the gradients that no bucket sums, by parameter."""
+    """`direct` has the gradients that no bucket sums, by slot."""
     for bucket in placement.buckets:
         if bucket.sums_gradients and not reduction.is_early(placement, bucket):
             reduction.reduce_late(graph, placement, bucket)
@@ -87,7 +87,7 @@ def publish(graph: Graph, bucket: Bucket, shards: Sequence[Value]) -> None:
 def _stretches(graph: Graph, bucket: Bucket, direct: Mapping[str, Value]) -> list[_Stretch]:
     if bucket.sums_gradients:
         return [_Stretch(graph.variable(reduction.reduced(bucket)), (bucket.master, *bucket.state))]
-    return [_Stretch(direct[slot.parameter.name], bucket.state_of(slot)) for slot in bucket.slots]
+    return [_Stretch(direct[slot.name], bucket.state_of(slot)) for slot in bucket.slots]
 
 
 def _copies(placement: Placement, bucket: Bucket) -> int:

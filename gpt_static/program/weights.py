@@ -1,23 +1,25 @@
 """How a segment gets its weights and gives back their gradients, at each sharding level and precision."""
 
+from collections.abc import Mapping
+
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.graph import Graph, Value
-from gpt_static.model.table import Segment
+from gpt_static.model.table import Parameter, Segment
 from gpt_static.program import reduction
-from gpt_static.program.buckets import Bucket
+from gpt_static.program.buckets import Bucket, reading_type
 from gpt_static.program.placement import Placement
 
 
 class Weights:
     def __init__(self, graph: Graph, placement: Placement) -> None:
         self._graph = graph
-        self._precision = placement.strategy.precision
         self._placement = placement
         self._gathered: dict[tuple[int, str], Value] = {}
-        self._places = {slot.parameter.name: (bucket, slot) for bucket in placement.buckets for slot in bucket.slots}
+        self._slots = {slot.name: (bucket, slot) for bucket in placement.buckets for slot in bucket.slots}
+        self._places = {each.name: place for place in self._slots.values() for each in place[1].parameters}
         self._waiting: dict[str, Value] = {}
         self.direct: dict[str, Value] = {}
-        """The gradients of the parameters whose buckets do not sum them."""
+        """The gradients of the slots whose buckets do not sum them."""
 
     def prefetch(self, *segments: Segment) -> None:
         """With overlap, start to gather the weights of the next segments that this job will fetch."""
@@ -27,31 +29,40 @@ class Weights:
                     self._start_gather(segment, bucket)
 
     def fetch(self, segment: Segment) -> dict[str, Value]:
-        """The segment's weights in the types that it computes in. Gathered copies live only while it runs."""
+        """The segment's slots in the types that it computes in. Gathered copies live only while it runs."""
         found: dict[str, Value] = {}
         for parameter in segment.parameters:
             bucket, slot = self._places[parameter.name]
             if bucket.level < 3:
-                found[parameter.name] = self._graph.variable(bucket.weight_of(slot, self._dtype(segment, bucket)))
-            elif parameter.name not in found:
+                found[slot.name] = self._graph.variable(bucket.weight_of(slot, self._dtype(segment, parameter)))
+            elif slot.name not in found:
                 found |= self._gather(segment, bucket)
+        return found
+
+    def by_parameter(self, fetched: Mapping[str, Value]) -> dict[str, Value]:
+        """`Layers.columns` reads joined weights whole, so their split is dropped unless something else reads one."""
+        found: dict[str, Value] = {}
+        for name, value in fetched.items():
+            _, slot = self._slots[name]
+            parts = ops.split(value, slot.widths, len(slot.shape) - 1)
+            found |= {parameter.name: part for parameter, part in zip(slot.parameters, parts, strict=True)}
         return found
 
     def deliver(self, name: str, gradient: Value) -> None:
         """Add one micro-batch's gradient to the sum that the update reads."""
-        bucket, slot = self._places[name]
+        bucket, slot = self._slots[name]
         if not bucket.sums_gradients:
             _hold(self.direct, name, gradient)
         elif bucket.level < 2:
             ops.accumulate(self._graph.variable(bucket.gradient_of(slot)), gradient)
         else:
-            _hold(self._waiting, name, ops.reshape(ops.cast(gradient, "float32"), [slot.box.size]))
+            _hold(self._waiting, name, ops.reshape(ops.cast(gradient, "float32"), [slot.size]))
 
     def flush(self, segment: Segment) -> None:
         """End a segment's backward pass. From level 2, each rank keeps only its shard of the summed gradients."""
         while self._waiting:
-            bucket, _ = self._places[next(iter(self._waiting))]
-            parts = [self._waiting.pop(slot.parameter.name) for slot in bucket.slots]
+            bucket, _ = self._slots[next(iter(self._waiting))]
+            parts = [self._waiting.pop(slot.name) for slot in bucket.slots]
             padding = [ops.constant(0, [size]) for size in _sizes(bucket)[len(parts) :]]
             whole = ops.concat(parts + padding, 0)
             with self._graph.on(bucket.ring.lane):
@@ -64,12 +75,12 @@ class Weights:
         found = (self._places[parameter.name][0] for parameter in segment.parameters)
         return list({bucket.name: bucket for bucket in found}.values())
 
-    def _dtype(self, segment: Segment, bucket: Bucket) -> str:
-        return self._precision.of_weight(bucket.typical.role, in_head=segment is self._placement.model.head)
+    def _dtype(self, segment: Segment, parameter: Parameter) -> str:
+        return reading_type(self._placement.model, segment, parameter, self._placement.strategy.precision)
 
     def _start_gather(self, segment: Segment, bucket: Bucket) -> None:
         with self._graph.on(bucket.ring.lane):
-            shard = self._graph.variable(bucket.weights(self._dtype(segment, bucket)))
+            shard = self._graph.variable(bucket.weights(self._dtype(segment, bucket.typical)))
             self._gathered[id(segment), bucket.name] = collectives.all_gather(shard, bucket.ring)
 
     def _gather(self, segment: Segment, bucket: Bucket) -> dict[str, Value]:
@@ -77,7 +88,7 @@ class Weights:
             self._start_gather(segment, bucket)
         parts = ops.split(self._gathered.pop((id(segment), bucket.name)), _sizes(bucket), 0)
         pairs = zip(bucket.slots, parts, strict=False)
-        return {slot.parameter.name: ops.reshape(part, slot.box.shape) for slot, part in pairs}
+        return {slot.name: ops.reshape(part, slot.shape) for slot, part in pairs}
 
 
 def _hold(held: dict[str, Value], name: str, gradient: Value) -> None:
@@ -88,4 +99,4 @@ def _hold(held: dict[str, Value], name: str, gradient: Value) -> None:
 def _sizes(bucket: Bucket) -> list[int]:
     """Of the bucket's slots, and then of its padding if it has any."""
     padding = bucket.size - bucket.slots[-1].stop
-    return [slot.box.size for slot in bucket.slots] + [padding] * (padding > 0)
+    return [slot.size for slot in bucket.slots] + [padding] * (padding > 0)

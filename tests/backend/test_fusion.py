@@ -42,10 +42,13 @@ class Bench:
         ops.store(self.variable(name, *value.shape), _C_ops.assign(ops.cast(_C_ops.assign(value), "float32")))
 
     def run(self, fuse=True):
-        """The variables after one run."""
+        """The variables after one run. With `fuse="stock"`, of the program that a GPU gets."""
         if fuse:
+            fusion.fuse_stock(self.graph.program)
+        if fuse is True:
             fusion.fuse(self.graph.program)
         self.fused = [op.name().removeprefix("custom_op.") for op in self.graph.ops if "custom_op" in op.name()]
+        self.stock = [op.name().removeprefix("pd_op.") for op in self.graph.ops if "pd_op" in op.name()]
         for name, flat in self._flat.items():
             self._memory.write(flat, self.before[name])
         Runner(cut(self.graph, self._memory.place), [(job, 0) for job in self.graph.jobs], self._memory).run(self.feed)
@@ -73,26 +76,43 @@ def back_propagate(bench, forward, x, weights, dy):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 5, 7), (401, 397, 83)])
-def test_linear_layer(bench, rows, inputs, outputs, dtype):
+@pytest.mark.parametrize("fuse", [True, "stock"])
+def test_linear_layer(bench, rows, inputs, outputs, dtype, fuse):
     shapes = {"x": (rows, inputs), "w": (inputs, outputs), "b": (outputs,), "dy": (rows, outputs)}
     with bench.graph.job("step"):
         x, w, b, dy = (ops.cast(bench.variable(name, *shape), dtype) for name, shape in shapes.items())
         back_propagate(bench, lambda: ops.add(ops.matmul(x, w), b), x, {"w": w, "b": b}, dy)
-    after, before = bench.run(), bench.before
-    assert bench.fused == ["matmul_bias", "add_row_sum_", "add_matmul_"]
+    after, before = bench.run(fuse), bench.before
+    assert bench.fused == (["add_row_sum_", "add_matmul_"] if fuse is True else [])
+    assert "linear_v2" in bench.stock and ("fused_linear_param_grad_add" in bench.stock) == (fuse == "stock")
     assert_close(after["y"], before["x"] @ before["w"] + before["b"], dtype)
     assert_close(after["dw"], before["dw"] + before["x"].T @ before["dy"])
-    assert_close(after["db"], before["db"] + before["dy"].sum(0))
+    assert_close(after["db"], before["db"] + before["dy"].sum(0), "float32" if fuse is True else dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_embedding_gradient(bench, dtype):
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 5, 7), (401, 397, 83)])
+def test_a_product_joins_the_stream_and_a_gradient_is_never_rounded(bench, rows, inputs, outputs, dtype):
+    shapes = {"x": (rows, inputs), "w": (inputs, outputs), "stream": (rows, outputs)}
+    with bench.graph.job("step"):
+        x, w, stream = (ops.cast(bench.variable(name, *shape), dtype) for name, shape in shapes.items())
+        bench.keep("y", ops.add(stream, ops.matmul(x, w)))
+        bench.keep("dw", ops.cast(ops.matmul(x, stream, transpose_x=True), "float32"))
+    after, before = bench.run("stock"), bench.before
+    assert "addmm" in bench.stock and ("fused_linear_param_grad_add" in bench.stock) == (dtype != "float32")
+    assert_close(after["y"], before["stream"] + before["x"] @ before["w"], dtype)
+    assert_close(after["dw"], before["x"].T @ before["stream"])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fuse", [True, "stock"])
+def test_embedding_gradient_is_summed_in_fp32(bench, dtype, fuse):
     ids = np.random.default_rng(0).integers(0, 21, 301)
     with bench.graph.job("step"):
         table, dy = ops.cast(bench.variable("table", 23, 67), dtype), ops.cast(bench.variable("dy", 301, 67), dtype)
         back_propagate(bench, lambda: ops.embedding(table, bench.data("ids", ids)), None, {"table": table}, dy)
-    after, before = bench.run(), bench.before
-    assert bench.fused == ["add_rows_at_"]
+    after, before = bench.run(fuse), bench.before
+    assert bench.fused == ["add_rows_at_"] * (fuse is True) and not (bench.fused and "empty" in bench.stock)
     assert_close(after["dtable"], before["dtable"] + np.eye(23)[ids].T @ before["dy"])
 
 
@@ -179,7 +199,7 @@ def test_scaled_adamw(bench, skip, zeroed):
 def test_a_product_is_left_alone_when_fusing_would_change_the_program(bench, obstacle):
     with bench.graph.job("first"):
         x, total = bench.variable("x", 9, 9), bench.variable("total", 9, 9)
-        product = ops.matmul(x, x)
+        product = ops.matmul(x, x, transpose_x=True)
         if obstacle == "input overwritten":
             ops.zero(x)
     with bench.graph.job("second" if obstacle == "another job" else "first"):
@@ -187,8 +207,8 @@ def test_a_product_is_left_alone_when_fusing_would_change_the_program(bench, obs
         if obstacle == "second reader":
             bench.keep("copy", product)
     after, before = bench.run(), bench.before
-    assert bench.fused == []
-    assert_close(after["total"], before["total"] + before["x"] @ before["x"])
+    assert bench.fused == [] and "matmul" in bench.stock
+    assert_close(after["total"], before["total"] + before["x"].T @ before["x"])
 
 
 def test_attention_is_left_alone_when_its_keys_have_another_reader(bench):

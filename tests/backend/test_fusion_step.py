@@ -53,7 +53,7 @@ def test_fusion_finds_every_pattern_and_keeps_the_meaning(monkeypatch, recompute
     ):
         assert f'"pd_op.{name}"' in plain_text and f'"pd_op.{name}"' not in text
     # Each of two blocks has four linear layers.
-    counts = [text.count(f'"custom_op.{name}"') for name in ("matmul_bias", "add_matmul_", "add_row_sum_")]
+    counts = [text.count(f'_op.{name}"') for name in ("linear_v2", "add_matmul_", "add_row_sum_")]
     assert counts[:2] == [16 if recompute else 8, 8] and counts[2] >= 8
     np.testing.assert_allclose(reports, plain_reports, rtol=1e-6)
     for found, expected in zip(state, plain_state, strict=True):
@@ -67,10 +67,10 @@ def test_amp_keeps_the_fused_head_and_casts_weights_only_in_the_update(monkeypat
     text, reports, _ = train(**amp)
     passes, update = text.split("// job: update")
     assert '"custom_op.vocabulary_head_"' in passes and '"custom_op.store_cast_"' in update
-    wide = [line for line in passes.splitlines() if "wide_matmul" in line and not line.endswith(f"<{3 * SEQ}x36xf32>")]
-    assert len(wide) == 8 * (micro_batches == 1)  # The weight gradients that no buffer sums.
+    # The weight gradients that no buffer sums.
+    assert passes.count('"pd_op.fused_linear_param_grad_add"') == 8 * (micro_batches == 1)
     # Only the residual stream of O1 changes its type. Nothing else has its shape.
-    casts = [line for line in passes.splitlines() if '"pd_op.cast"' in line]
+    casts = [line for line in passes.splitlines() if '"pd_op.cast"' in line and not line.endswith("xi64>")]
     assert all(f"<{3 * SEQ}x36x" in line for line in casts) and bool(casts) == (level == "O1")
     monkeypatch.setattr(fusion, "fuse", lambda program: None)
     np.testing.assert_allclose(reports, train(**amp)[1], rtol=2**-8)

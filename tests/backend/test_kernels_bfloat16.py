@@ -52,7 +52,7 @@ def test_products_of_small_whole_numbers_are_exact(m, n, k, flip_a, flip_b):
     np.testing.assert_array_equal(exact.numpy(), a @ b)
     _C_ops._run_custom_op("add_matmul", exact, *operands, flip_a, flip_b)
     np.testing.assert_array_equal(exact.numpy(), 2 * a @ b)
-    (rounded,) = _C_ops._run_custom_op("matmul_bias", *operands, narrow(bias), flip_a, flip_b)
+    rounded = _C_ops.linear_v2(narrow(a), operands[1], narrow(bias), flip_b)
     expected = (a @ b + bias).astype(np.float32).astype(ml_dtypes.bfloat16).astype(np.float32)
     np.testing.assert_array_equal(wide(rounded), expected)
 

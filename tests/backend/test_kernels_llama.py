@@ -39,6 +39,16 @@ def test_swiglu(spread, dtype):
     assert_close(dup, wide(dy) * wide(gate) * s, dtype)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (201, 131), (2, 20011)])
+def test_swiglu_of_one_input(rows, width, dtype):
+    both, dy = random_tensor((rows, 2 * width), dtype, spread=4), random_tensor((rows, width), dtype, 1)
+    gate, up = np.split(wide(both), 2, axis=1)
+    y, s = paddle._C_ops.swiglu(both, None), 1 / (1 + np.exp(-gate))
+    assert_close(y, gate * s * up, dtype)
+    expected = np.concatenate([wide(dy) * up * s * (1 + gate * (1 - s)), wide(dy) * gate * s], axis=1)
+    assert_close(paddle.grad([y], [both], [dy.detach()])[0], expected, dtype)
+
+
 @pytest.mark.parametrize("shape", [(1, 2, 1, 2), (3, 70, 5, 42), (2, 9, 2, 64)])
 def test_rotary_positions(shape, dtype):
     x, dy, half = random_tensor(shape, dtype), random_tensor(shape, dtype, 1), shape[3] // 2
@@ -51,6 +61,9 @@ def test_rotary_positions(shape, dtype):
         pairs = (values[..., :half] + 1j * values[..., half:]) * by
         return np.concatenate([pairs.real, pairs.imag], axis=-1)
 
-    y = layer_ops.rotate(x, angles)
-    assert_close(y, turned(wide(x), turn), dtype)
-    assert_close(paddle.grad([y], [x], [dy.detach()])[0], turned(wide(dy), turn.conj()), dtype)
+    k, dk = (random_tensor((*shape[:2], 1, shape[3]), dtype, seed) for seed in (2, 3))
+    results = layer_ops.rotate(x, k, angles)
+    gradients = paddle.grad(results, [x, k], [dy.detach(), dk.detach()])
+    for given, result, dresult, gradient in zip((x, k), results, (dy, dk), gradients, strict=True):
+        assert_close(result, turned(wide(given), turn), dtype)
+        assert_close(gradient, turned(wide(dresult), turn.conj()), dtype)

@@ -21,7 +21,7 @@ from gpt_static.parallel.layers import Layers
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
 from gpt_static.program.engine import Engine, StepSettings
-from gpt_static.program.holders import Holders
+from gpt_static.program.holders import Holders, batch_feed
 from gpt_static.program.placement import Placement
 from gpt_static.program.weights import Weights
 from gpt_static.selfcheck.reference import ReferenceAdamW
@@ -101,7 +101,7 @@ def test_logits(coefficient):
             )
             x = segment.forward(layers, x)
         ops.store(graph.variable(output), ops.reshape(x, output.shape))
-    Runner(lower(graph, worker.device), [("forward", 0)], engine.state.memory).run(vars(batch))
+    Runner(lower(graph, worker.device), [("forward", 0)], engine.state.memory).run(batch_feed(batch))
     assert_close(engine.state.memory.read(output), reference.logits(batch.tokens).ravel())
 
 

@@ -86,7 +86,7 @@ def test_paddles_own_kernels_give_the_same_answer(shared, single, tmp_path):
     assert_same_run(run, single)
     assert "/_gloo." in mapped and "/_kernels." not in mapped
     assert {name.split("_")[0] for name in custom_ops(run)} == {"gloo"}
-    assert "matmul_bias" in custom_ops(single)
+    assert "packed_attention" in custom_ops(single)
 
 
 def test_one_worker_under_fleetrun_gets_all_cores(shared, single, monkeypatch):

@@ -55,3 +55,13 @@ def test_interleaving_keeps_the_dropout_masks_of_one_process(singles):
     alone = workspace.train("dropout", **flags)
     assert not np.allclose(alone.column("loss"), single.column("loss"), rtol=1e-3)
     assert_same_run(launch(workspace, "interleaved dropout", "pp2 virtual2", **flags), alone)
+
+
+def test_a_head_in_runs_composes_with_a_split_vocabulary_and_sharding(singles):
+    workspace, _ = singles["shared"]
+    flags = NO_DROPOUT | {"micro_batch_size": 20, "global_batch_size": 40, "max_steps": 3}
+    exact = workspace.train("long", **flags)
+    run = launch(workspace, "runs", "sh2 stage3 mp2 sequence1", use_amp=True, amp_level="O2", **flags)
+    assert (run.folder / "program_desc" / "main_program.txt.0").read_text().count('.gloo_cross_entropy"') == 2
+    assert run.column("loss") == pytest.approx(exact.column("loss"), rel=2e-3)
+    assert run.column("grad_norm") == pytest.approx(exact.column("grad_norm"), rel=2e-2)

@@ -18,8 +18,7 @@ def test_what_a_run_writes(workspace, capsys):
     assert run.column("consumed_tokens")[-1] == 60 * 16
     assert run.column("learning_rate")[0] == pytest.approx(1e-2 / 1.4)
     program = (run.folder / "program_desc" / "main_program.txt.0").read_text()
-    for word in ("tokens", "loss_mask", "attention_mask", "position_ids", "labels"):
-        assert f'name:"{word}"' in program
+    assert 'name:"batch"' in program
     assert re.findall("// job: (.*)", program) == ["forward", "backward", "update"]
     assert "moment1" in (run.folder / "program_desc" / "startup_program.txt.0").read_text()
 

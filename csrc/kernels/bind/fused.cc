@@ -18,23 +18,6 @@ DenseTensor& dense(const Tensor& tensor) { return *static_cast<DenseTensor*>(ten
 
 Tensor empty(const Shape& shape, DataType type) { return paddle::experimental::empty(shape, type, phi::CPUPlace()); }
 
-// x w + bias
-Tensors matmul_bias(const Tensor& x, const Tensor& w, const Tensor& bias, bool transpose_x, bool transpose_w) {
-  Gemm gemm = gemm_of(dense(x), dense(w), transpose_x, transpose_w);
-  require(bias.numel() == gemm.n, "a bias must have the size of a row");
-  const Tensor y = empty({gemm.m, gemm.n}, x.dtype());
-  gemm.bias = reading(dense(bias));
-  gemm.c = writing(dense(y));
-  run_gemm(gemm);
-  return {y};
-}
-
-Shapes matmul_bias_shapes(const Shape& x, const Shape& w, const Shape&, bool transpose_x, bool transpose_w) {
-  return {{x[transpose_x], w[!transpose_w]}};
-}
-
-Types matmul_bias_types(DataType x, DataType, DataType) { return {x}; }
-
 // a b, in fp32 whatever their type
 Tensors wide_matmul(const Tensor& a, const Tensor& b, bool transpose_a, bool transpose_b) {
   Gemm gemm = gemm_of(dense(a), dense(b), transpose_a, transpose_b);
@@ -226,14 +209,6 @@ Types first_type(const Types& inputs, const std::vector<Types>&, const std::vect
 using namespace gpt_static::fused;
 
 // No name here may end in _grad: Paddle would take that op for the gradient of another.
-
-PD_BUILD_OP(matmul_bias)
-    .Inputs({"X", "W", "Bias"})
-    .Outputs({"Y"})
-    .Attrs({"transpose_x: bool", "transpose_w: bool"})
-    .SetKernelFn(PD_KERNEL(matmul_bias))
-    .SetInferShapeFn(PD_INFER_SHAPE(matmul_bias_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(matmul_bias_types));
 
 PD_BUILD_OP(wide_matmul)
     .Inputs({"A", "B"})

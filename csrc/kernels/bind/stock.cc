@@ -5,6 +5,7 @@
 #include "stock_arithmetic.h"
 #include "stock_attention.h"
 #include "stock_layers.h"
+#include "stock_linear.h"
 #include "stock_llama.h"
 #include "stock_split_embedding.h"
 
@@ -26,6 +27,9 @@ void install_all() {
   ArenaAllocator::install();
   declare_16_bit_collectives();
   Replacement<matmul>::install("matmul");
+  Replacement<linear>::install("linear_v2");
+  Replacement<addmm>::install("addmm");
+  Replacement<linear_weight_grad>::install("fused_linear_param_grad_add");
   Replacement<cast>::install("cast");
   Replacement<add>::install("add");
   Replacement<sum>::install("sum");
@@ -45,6 +49,7 @@ void install_all() {
   Replacement<dropout_grad>::install("dropout_grad");
   Replacement<embedding>::install("embedding");
   Replacement<embedding_grad>::install("embedding_grad");
+  Replacement<scatter>::install("scatter", {DataType::BFLOAT16, DataType::FLOAT16});
   Replacement<c_embedding>::install("c_embedding");
   Replacement<c_embedding_grad>::install("c_embedding_grad");
   Replacement<cross_entropy>::install("cross_entropy_with_softmax", {DataType::FLOAT32});

@@ -5,12 +5,24 @@
 
 namespace gpt_static::stock {
 
+inline DenseTensor widened(const Context& context, const DenseTensor& x) {
+  DenseTensor wide;
+  kernels().convert(x.numel(), reading(x), allocate(context, &wide.Resize(x.dims()), DataType::FLOAT32));
+  return wide;
+}
+
 // Leading axes of x fold into its rows when y is one matrix.
 inline void matmul(const Context& context, const DenseTensor& x, const DenseTensor& y, bool transpose_x,
                    bool transpose_y, DenseTensor* out) {
   const bool foldable = x.dims().size() == 2 || (x.dims().size() > 2 && !transpose_x);
   if (!foldable || y.dims().size() != 2 || x.numel() == 0 || y.numel() == 0) {
-    return Replacement<matmul>::call_stock(x.dtype(), context, x, y, transpose_x, transpose_y, out);
+    if (x.dtype() == DataType::FLOAT32) {
+      return Replacement<matmul>::call_stock(x.dtype(), context, x, y, transpose_x, transpose_y, out);
+    }
+    DenseTensor wide;  // Paddle's kernel cannot multiply in 16 bits.
+    Replacement<matmul>::call_stock(DataType::FLOAT32, context, widened(context, x), widened(context, y), transpose_x,
+                                    transpose_y, &wide.Resize(out->dims()));
+    return kernels().convert(wide.numel(), reading(wide), allocate(context, &out->Resize(wide.dims()), x.dtype()));
   }
   DenseTensor matrix = x;
   matrix.Resize({x.numel() / last_size(x), last_size(x)});

@@ -1,4 +1,5 @@
-// layer_norm, gelu, dropout, embedding and cross-entropy with their gradients, under Paddle's names and signatures.
+// layer_norm, gelu, dropout, embedding and cross-entropy with their gradients, and scatter, under Paddle's names and
+// signatures.
 #pragma once
 
 #include "registry.h"
@@ -92,6 +93,19 @@ inline void embedding_grad(const Context& context, const DenseTensor& ids, const
   kernels().fill_zero(table.numel(), {sums, Dtype::kFloat32});
   kernels().scatter_add_rows(ids.numel(), columns, checked_ids(ids, table.dims()[0]), reading(drows), sums);
   if (narrow) kernels().convert(table.numel(), reading(wide), allocate(context, dtable, drows.dtype()));
+}
+
+// table[ids] = rows. Paddle's own kernel lacks the 16-bit types.
+inline void scatter(const Context& context, const DenseTensor& table, const DenseTensor& ids, const DenseTensor& rows,
+                    bool overwrite, DenseTensor* out) {
+  require(overwrite && out->IsSharedWith(table) && ids.dtype() == DataType::INT64 && table.numel() > 0,
+          "a 16-bit scatter needs int64 ids, and overwrites in place");
+  const int64_t columns = table.numel() / table.dims()[0];
+  require(rows.numel() == ids.numel() * columns, "scatter needs a row for each id");
+  const int64_t* places = checked_ids(ids, table.dims()[0]);
+  for (int64_t row = 0; row < ids.numel(); ++row) {
+    kernels().convert(columns, advanced(reading(rows), row * columns), advanced(writing(*out), places[row] * columns));
+  }
 }
 
 inline bool has_hard_labels(const DenseTensor& scores, const DenseTensor& labels, bool soft, bool use_softmax,

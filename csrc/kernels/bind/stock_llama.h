@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "../runtime.h"
 #include "registry.h"
 
 namespace gpt_static::stock {
@@ -30,13 +31,45 @@ inline void rms_norm_grad(const Context& context, const DenseTensor& x, const Op
                            allocate(context, dx, x.dtype()), allocate(context, dscale, scale->dtype())});
 }
 
+// With one input, each of its rows holds a gate and then an up. body(gate, up, result, width) gets where they start.
+template <class Body>
+void for_halved_rows(const DenseTensor& both, const Body& body) {
+  require(last_size(both) % 2 == 0, "swiglu of one input needs an even width");
+  const int64_t width = last_size(both) / 2, rows = both.numel() / (2 * width);
+  const auto share = [&](int thread, int threads) {
+    for (int64_t row = rows * thread / threads; row < rows * (thread + 1) / threads; ++row) {
+      body(2 * row * width, (2 * row + 1) * width, row * width, width);
+    }
+  };
+  const TeamFunction call = [](const void* context, int thread, int threads) {
+    (*static_cast<decltype(&share)>(context))(thread, threads);
+  };
+  // From this many results on, the two-input kernel wakes the team too.
+  run_team(rows > 1 && rows * width >= 16384, call, &share);
+}
+
 inline void swiglu(const Context& context, const DenseTensor& gate, const OptionalTensor& up, DenseTensor* y) {
+  if (!up && gate.numel() > 0) {
+    const Input x = reading(gate);
+    const Output out = allocate(context, y, gate.dtype());
+    return for_halved_rows(gate, [=](int64_t left, int64_t right, int64_t result, int64_t width) {
+      kernels().swiglu(width, advanced(x, left), advanced(x, right), advanced(out, result));
+    });
+  }
   if (!up || up->dims() != gate.dims()) return Replacement<swiglu>::call_stock(gate.dtype(), context, gate, up, y);
   kernels().swiglu(gate.numel(), reading(gate), reading(*up), allocate(context, y, gate.dtype()));
 }
 
 inline void swiglu_grad(const Context& context, const DenseTensor& gate, const OptionalTensor& up,
                         const DenseTensor& dy, DenseTensor* dgate, DenseTensor* dup) {
+  if (!up && dgate && gate.numel() > 0 && 2 * dy.numel() == gate.numel()) {
+    const Input x = reading(gate), dout = reading(dy);
+    const Output dx = allocate(context, dgate, gate.dtype());
+    return for_halved_rows(gate, [=](int64_t left, int64_t right, int64_t result, int64_t width) {
+      kernels().swiglu_grad(width, advanced(x, left), advanced(x, right), advanced(dout, result), advanced(dx, left),
+                            advanced(dx, right));
+    });
+  }
   if (!up || up->dims() != gate.dims() || dy.dims() != gate.dims()) {
     return Replacement<swiglu_grad>::call_stock(gate.dtype(), context, gate, up, dy, dgate, dup);
   }

@@ -1,4 +1,9 @@
-"""Peephole rewrites that swap runs of stock ops for the fused CPU ops of csrc/kernels/bind/fused.cc."""
+"""Peephole rewrites that swap runs of ops for fused ones: Paddle's, and on a CPU those of csrc/kernels/bind/fused.cc.
+
+The program's ops must run strictly in order. Only rounding changes, and no work moves between jobs.
+"""
+
+from collections.abc import Sequence
 
 from gpt_static.backend import kernels
 from gpt_static.backend.fusion import attention, casts, gradients, head, linear, optimizer
@@ -6,12 +11,16 @@ from gpt_static.backend.fusion.rewriter import Rewriter, Rule
 from gpt_static.backend.graph import Program, editing
 
 # Each rule is offered every op of one name, and leaves alone what it does not recognize.
+_STOCK_RULES: tuple[tuple[str, Rule], ...] = (
+    ("pd_op.add", linear.with_bias),
+    ("pd_op.add", linear.with_residual),
+    ("pd_op.matmul", linear.weight_gradient),
+)
 # Attention comes before the gradient rules, whose in-place ops it would take for writers of its output. Casts come
 # after the rules whose patterns have casts in them.
-_RULES: tuple[tuple[str, Rule], ...] = (
-    ("pd_op.add", linear.matmul_bias),
+_CPU_RULES: tuple[tuple[str, Rule], ...] = (
     ("pd_op.flash_attn", attention.packed_attention),
-    ("pd_op.matmul", gradients.weight_gradient),
+    ("pd_op.fused_linear_param_grad_add", gradients.weight_gradient),
     ("pd_op.sum", gradients.bias_gradient),
     ("pd_op.embedding_grad", gradients.embedding_gradient),
     ("pd_op.layer_norm_grad", gradients.layer_norm_gradient),
@@ -22,11 +31,20 @@ _RULES: tuple[tuple[str, Rule], ...] = (
 )
 
 
+def fuse_stock(program: Program) -> None:
+    """For any device that has the kernels."""
+    _apply(_STOCK_RULES, program)
+
+
 def fuse(program: Program) -> None:
-    """Rewrite `program`, whose ops run strictly in order. Only rounding changes, and no work moves between jobs."""
+    """For a CPU, after `fuse_stock`."""
     kernels.load_kernels()
+    _apply(_CPU_RULES, program)
+
+
+def _apply(rules: Sequence[tuple[str, Rule]], program: Program) -> None:
     with editing(program):
-        for name, rule in _RULES:
+        for name, rule in rules:
             rewriter = Rewriter(program)
             for op in rewriter.ops:
                 if op.name() == name:

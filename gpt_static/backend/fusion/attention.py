@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpt_static.backend.fusion.rewriter import Rewriter, constant, consumer, producer, writes_in_place
+from gpt_static.backend.fusion.rewriter import Rewriter, constant, consumer, may_be_overwritten, producer
 from gpt_static.backend.graph import Operation, Value
 
 
@@ -29,7 +29,7 @@ def packed_attention(rewriter: Rewriter, flash: Operation) -> None:
     if any(chain.output.shape != forward.input.shape for chain in chains[1:]) or not _is_closed(chains):
         return
     # The backward op will read these two long after the forward one, and no longer from copies.
-    if any(writes_in_place(op) for value in (forward.input, forward.output) for op in value.all_used_ops()):
+    if may_be_overwritten(forward.input) or may_be_overwritten(forward.output):
         return
 
     settings = (*k.shape[1:], attributes["dropout"])

@@ -1,7 +1,7 @@
 """Casts that the op beside them does on its way."""
 
-from gpt_static.backend.fusion.linear import FLOATS, matrix_product, transposes
-from gpt_static.backend.fusion.rewriter import Rewriter, consumer
+from gpt_static.backend.fusion.linear import matrix_product, transposes
+from gpt_static.backend.fusion.rewriter import FLOATS, Rewriter, consumer
 from gpt_static.backend.graph import Operation, dtype_of
 
 

@@ -1,13 +1,16 @@
 """What every fusion rule needs: following values through a program, and swapping ops for a fused one safely."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 
-from gpt_static.backend.graph import Operation, Program, Value
+from gpt_static.backend.graph import Operation, Program, Value, dtype_of
 
+FLOATS = ("float32", "bfloat16", "float16")
 _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
+# It adds to its third operand in place, though its name does not say so.
+_GRADIENT_SUM = "pd_op.fused_linear_param_grad_add"
 # In-place ops whose first result is a new tensor all the same.
 _FRESH_FIRST_RESULT = ("custom_op.layer_norm_backward_", "custom_op.vocabulary_head_")
 
@@ -33,7 +36,32 @@ def constant(value: Value) -> Any:
 
 
 def writes_in_place(op: Operation) -> bool:
-    return bool(op.name().endswith("_"))
+    return bool(op.operand_source(2).initialized() if op.name() == _GRADIENT_SUM else op.name().endswith("_"))
+
+
+def may_be_overwritten(value: Value) -> bool:
+    writers = filter(writes_in_place, value.all_used_ops())
+    return any(op.name() != _GRADIENT_SUM or op.operand_source(2).is_same(value) for op in writers)
+
+
+class Accumulation(NamedTuple):
+    """The ops that add a value to `total`: an add_, after a cast if the value has 16 bits."""
+
+    ops: list[Operation]
+    total: Value
+    result: Value
+
+
+def accumulation(value: Value) -> Accumulation | None:
+    cast = consumer(value, "pd_op.cast")
+    term = value if cast is None else cast.result(0)
+    add = consumer(term, "pd_op.add_")
+    if add is None or not add.operand_source(1).is_same(term) or dtype_of(value) not in FLOATS:
+        return None
+    total = add.operand_source(0)
+    if total.shape != term.shape or not dtype_of(total) == dtype_of(term) == "float32":
+        return None
+    return Accumulation([add] if cast is None else [cast, add], total, add.result(0))
 
 
 class Rewriter:
@@ -69,13 +97,17 @@ class Rewriter:
 
     def insert(self, before: Operation, name: str, *arguments: Any) -> list[Value]:
         """Add the custom op `name`, in the job of `before`. `arguments` are its inputs and then its attributes."""
+        return list(self.emit(before, lambda: paddle._C_ops._run_custom_op(name, *arguments)))
+
+    def emit(self, before: Operation, make: Callable[[], Any]) -> Any:
+        """Add the one op that `make` builds, in the job of `before`. Returns the result or results that it gives."""
         paddle.pir.set_insertion_point(before)
-        results: list[Value] = paddle._C_ops._run_custom_op(name, *arguments)
+        made = make()
         paddle.pir.reset_insertion_point_to_end()
-        fused = results[0].get_defining_op()
+        fused = (made[0] if isinstance(made, list | tuple) else made).get_defining_op()
         fused.chunk_id = before.chunk_id
         self._places[fused.id()] = self._places[before.id()]
-        return results
+        return made
 
     def retire(self, group: Sequence[Operation], *successors: tuple[Value, Value]) -> None:
         """Drop `group`. Each successor is one of its results, and the value that its readers now take."""
@@ -86,11 +118,10 @@ class Rewriter:
     def finish(self) -> None:
         orphans: set[int] = set()
         for op in reversed(self.ops):
-            if op.id() in self._replaced:
+            is_orphan = op.id() in orphans and op.name() in (*_CONSTANTS, "pd_op.empty") and op.result(0).use_empty()
+            if is_orphan or op.id() in self._replaced:
                 sources = (value.get_defining_op() for value in op.operands_source() if value.initialized())
                 orphans.update(source.id() for source in sources if source is not None)
-                op.erase()
-            elif op.id() in orphans and op.name() in _CONSTANTS and op.result(0).use_empty():
                 op.erase()
 
 
