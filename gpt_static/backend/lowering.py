@@ -17,6 +17,8 @@ def load_libraries(device: Device) -> None:
 
 def lower(graph: Graph, device: Device) -> dict[str, list[Part]]:
     """Rewrites `graph` in place. No rewrite changes what it means."""
+    if device.kind != "cpu" or device.our_kernels:
+        fusion.fuse_stock(graph.program)
     if device.kind == "cpu":
         if device.our_kernels:
             fusion.fuse(graph.program)
