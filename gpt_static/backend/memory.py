@@ -65,10 +65,10 @@ class Memory:
         tensor._set_dims(list(view.shape))
 
     def write(self, variable: Variable, values: NDArray[np.float32], start: int = 0) -> None:
-        """Overwrite elements of a flat fp32 variable."""
+        """Overwrite elements of a flat variable, rounding them to its type."""
         if values.size:
             part = self._tensor(variable)._slice(start, start + values.size)
-            part.set(np.ascontiguousarray(values, np.float32).ravel(), self._home(variable))
+            part.set(_rounded(np.ascontiguousarray(values, np.float32).ravel(), variable.dtype), self._home(variable))
 
     def read(self, variable: Variable) -> NDArray[np.float32]:
         """A copy of a flat fp32 variable."""
@@ -96,6 +96,14 @@ class Memory:
 
     def _home(self, variable: Variable) -> Any:
         return self.device.host_place() if self.is_offloaded(variable.name) else self.device.native_place()
+
+
+def _rounded(values: NDArray[np.float32], dtype: str) -> NDArray[Any]:
+    """To the nearest, ties to even. NumPy has no bfloat16, so Paddle takes its bits as uint16."""
+    if dtype != "bfloat16":
+        return values.astype(dtype, copy=False)
+    bits = values.view(np.uint32)
+    return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
 def _ask_for_huge_pages(address: int, size: int) -> None:
