@@ -39,11 +39,13 @@ def load(
     *,
     tokenizer: str | PathLike[str] | None = None,
     device: str | None = None,
+    dtype: str = "float32",
     plugins: Sequence[str | PathLike[str]] | str | PathLike[str] = (),
 ) -> "LanguageModel":
     """Open a checkpoint of any format, a run's newest checkpoint or a hub model, for `logits` and `generate`.
 
     `tokenizer` replaces the model's own. `device` is `cpu` or `gpu`; by default, a GPU if there is one.
+    `dtype` is `float32`, `bfloat16` or `float16`: what it computes in. Logits are float32 all the same.
     `plugins` are the files or modules that register its family, if that is not built in.
     """
     from gpt_static.config.generate import LoadingOptions
@@ -53,5 +55,6 @@ def load(
         name_or_path,
         tokenizer=tokenizer,
         device=device,
+        dtype=dtype,
         plugins=from_values(LoadingOptions, {"plugins": plugins}).plugins,
     )

@@ -16,9 +16,7 @@ def run(flags: dict[str, Any]) -> None:
     from gpt_static.inference.model import load
 
     config = from_values(GenerateConfig, flags)
-    model = load(
-        config.name_or_path, tokenizer=config.model.tokenizer, device=config.model.device, plugins=config.model.plugins
-    )
+    model = load(config.name_or_path, **asdict(config.model))
     prompt = config.prompt or ""
     pieces = model.stream(prompt, **asdict(config.sampling))
     print(prompt, end="", flush=True)

@@ -17,6 +17,9 @@ class LoadingOptions:
         None, help="`bytes`, a preset, a hub name, a tokenizer.json or its folder. By default, the model's own."
     )
     device: Literal["cpu", "gpu"] | None = option(None, help="By default, a GPU if there is one.")
+    dtype: Literal["float32", "bfloat16", "float16"] = option(
+        "float32", help="The type of the weights, activations and cache. Logits and losses are always float32."
+    )
     plugins: tuple[str, ...] = plugins_option()
 
 

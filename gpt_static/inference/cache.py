@@ -21,11 +21,11 @@ class Cache:
         self._positions = positions
         self._buffers: list[Variable] = []
 
-    def buffer(self, index: int, row: tuple[int, ...]) -> Variable:
+    def buffer(self, index: int, row: tuple[int, ...], dtype: str) -> Variable:
         """Buffers are numbered in the order in which the model asks for them."""
         if index == len(self._buffers):
-            flat = Variable(f"cache_{index}@memory", (self._positions * int(np.prod(row)),))
-            buffer = Variable(f"cache_{index}", (self._positions, *row))
+            flat = Variable(f"cache_{index}@memory", (self._positions * int(np.prod(row)),), dtype)
+            buffer = Variable(f"cache_{index}", (self._positions, *row), dtype)
             self._memory.allocate([flat])
             self._memory.alias(buffer, flat, 0)
             self._memory.alias(_filled(buffer, 1), flat, 0)
@@ -50,16 +50,21 @@ class CachedAttention:
 
     def attend(self, q: Value, k: Value, v: Value) -> Value:
         keys, values = self._extend(k), self._extend(v)
-        if self._device.has_flash_attention(dtype_of(q), q.shape[3]):
+        if not needs_mask(self._device, dtype_of(q), q.shape[3]):
             return ops.flash_attention(q, keys, values, 0.0, None)
         return ops.masked_attention(q, keys, values, self._graph.data(MASK, [-1, -1], "float32"))
 
     def _extend(self, x: Value) -> Value:
         row = tuple(x.shape[2:])
-        buffer = self._cache.buffer(self._buffers_used, row)
+        buffer = self._cache.buffer(self._buffers_used, row, dtype_of(x))
         self._buffers_used += 1
         ops.store_rows(self._graph.variable(buffer), self._positions, ops.reshape(x, [-1, *row]))
         return ops.vary(self._graph.variable(_filled(buffer, 1)), axis=1)
+
+
+def needs_mask(device: Device, dtype: str, head_size: int) -> bool:
+    """With fewer queries than keys, some builds of a GPU's flash attention take the first query for the first key."""
+    return device.kind != "cpu" or not device.has_flash_attention(dtype, head_size)
 
 
 def causal_mask(start: int, stop: int) -> NDArray[np.float32]:
@@ -68,4 +73,4 @@ def causal_mask(start: int, stop: int) -> NDArray[np.float32]:
 
 
 def _filled(buffer: Variable, length: int) -> Variable:
-    return Variable(f"{buffer.name}@filled", (1, length, *buffer.shape[1:]))
+    return Variable(f"{buffer.name}@filled", (1, length, *buffer.shape[1:]), buffer.dtype)

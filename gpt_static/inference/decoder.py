@@ -16,12 +16,14 @@ from gpt_static.backend.runner import Runner
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.data.store import Ids
-from gpt_static.inference.cache import MASK, Cache, CachedAttention, causal_mask
+from gpt_static.errors import InputError
+from gpt_static.inference.cache import MASK, Cache, CachedAttention, causal_mask, needs_mask
 from gpt_static.inference.windows import common_length
 from gpt_static.model.criterion import token_losses
 from gpt_static.model.table import Model
 from gpt_static.parallel.layers import Layers
 from gpt_static.parallel.strategy import Precision
+from gpt_static.program.buckets import reading_type
 
 _Job = Literal["logits", "losses"]
 
@@ -47,8 +49,11 @@ class _Inputs:
 class Decoder:
     """Callers pass whole sequences of valid ids. It remembers which ids its cache holds, so they may take turns."""
 
-    def __init__(self, model: Model, weights: TensorSource, device: Device) -> None:
+    def __init__(self, model: Model, weights: TensorSource, device: Device, dtype: str = "float32") -> None:
+        if dtype == "bfloat16" and not device.has_bfloat16:
+            raise InputError("--dtype is bfloat16, which needs compute capability 8.0. Use float16 on this GPU.")
         load_libraries(device)
+        self._precision = Precision(dtype, dtype)
         self.config = model.config
         self._model = model
         self._device = device
@@ -57,11 +62,16 @@ class Decoder:
         self._cached = np.empty(0, np.int64)
         self._plans: dict[_Job, Runner] = {}
         self._lock = threading.Lock()
-        for name, parameter in model.parameters.items():
-            flat = Variable(f"{name}@memory", (parameter.size,))
+        self._weights = {
+            each.name: Variable(each.name, each.shape, reading_type(model, segment, each, self._precision))
+            for segment in model.segments
+            for each in segment.parameters
+        }
+        for name, weight in self._weights.items():
+            flat = Variable(f"{name}@memory", (model.parameters[name].size,), weight.dtype)
             self._memory.allocate([flat])
-            self._memory.write(flat, weights.read(name, Box.whole(parameter.shape)))
-            self._memory.alias(Variable(name, parameter.shape), flat, 0)
+            self._memory.write(flat, weights.read(name, Box.whole(weight.shape)))
+            self._memory.alias(weight, flat, 0)
 
     def logits(self, ids: Ids, last: int) -> NDArray[np.float32]:
         """[last, vocab_size]: the logits that follow each of the last ids."""
@@ -86,7 +96,7 @@ class Decoder:
             self._cache.expose(stop)
             positions = np.arange(start, stop)
             feed = feed | {"tokens": ids[start:], "position_ids": positions, "rows": positions[-last:] - start}
-            if not self._device.has_flash_attention("float32", self.config.head_size):
+            if needs_mask(self._device, self._precision.compute, self.config.head_size):
                 feed[MASK] = causal_mask(start, stop)
             self._plans[job].run(feed)
             self._cached = ids
@@ -96,9 +106,9 @@ class Decoder:
         graph, model = Graph(), self._model
         with graph.job(job):
             inputs = _Inputs(graph)
-            weights = {name: graph.variable(Variable(name, shape)) for name, shape in model.shapes.items()}
+            weights = {name: graph.variable(weight) for name, weight in self._weights.items()}
             past = CachedAttention(graph, self._cache, inputs.ids("position_ids"), self._device)
-            layers = Layers(weights, inputs, _ALONE, Precision(), self._device, past)
+            layers = Layers(weights, inputs, _ALONE, self._precision, self._device, past)
             x = None
             for segment in (model.embedding, *model.blocks):
                 x, _ = segment.run(layers, x)

@@ -13,7 +13,8 @@ from gpt_static.inference.windows import sliding_windows
 
 def evaluate(config: EvaluateConfig, progress: Callable[[int, int], None]) -> Score:
     """`progress` is told how many tokens have been scored, and how many will be."""
-    model = Pretrained(config.name_or_path, config.model.tokenizer, config.model.device, config.model.plugins)
+    options = config.model
+    model = Pretrained(config.name_or_path, options.tokenizer, options.device, options.plugins, options.dtype)
     scores, tokens = _scores(model, config)
     total = Score()
     for score in scores:

@@ -85,10 +85,11 @@ def load(
     *,
     tokenizer: str | PathLike[str] | None = None,
     device: str | None = None,
+    dtype: str = "float32",
     plugins: Sequence[str] = (),
 ) -> LanguageModel:
     """Open a checkpoint in any format that `gpt-static convert` reads, a run's newest checkpoint, or a hub model.
 
     `tokenizer` replaces the model's own. `device` is `cpu` or `gpu`; by default, a GPU if there is one.
     """
-    return LanguageModel(Pretrained(name_or_path, tokenizer, device, plugins))
+    return LanguageModel(Pretrained(name_or_path, tokenizer, device, plugins, dtype))

@@ -22,10 +22,14 @@ class Pretrained:
         tokenizer: str | os.PathLike[str] | None,
         device: str | None,
         plugins: Sequence[str] = (),
+        dtype: str = "float32",
     ) -> None:
         if device not in (None, "cpu", "gpu"):
             raise InputError(f"--device is {device!r}, which gpt-static does not support. Use cpu or gpu.")
+        if dtype not in ("float32", "bfloat16", "float16"):
+            raise InputError(f"--dtype is {dtype!r}, but must be float32, bfloat16 or float16.")
         self._device = device
+        self._dtype = dtype
         self._name = os.fspath(name_or_path)
         self._origin = open_pretrained(self._name, load_plugins(plugins))
         warn(*self._origin.warnings)
@@ -57,7 +61,7 @@ class Pretrained:
         from gpt_static.backend.device import open_device
         from gpt_static.inference.decoder import Decoder
 
-        return Decoder(model, weights, open_device(self._device))
+        return Decoder(model, weights, open_device(self._device), self._dtype)
 
     def _own_tokenizer(self) -> str | None:
         folder = self._origin.folder

@@ -11,7 +11,10 @@ def choose(logits: NDArray[np.float32], options: SamplingOptions, random: np.ran
     """Apply the temperature, then top-k, then top-p, and draw. Of equal logits, the lower id ranks first."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
-        raise RunError("The model's logits are not finite, so its weights have diverged. Use an earlier checkpoint.")
+        raise RunError(
+            "The model's logits are not finite, so its weights have diverged. Use an earlier checkpoint. "
+            "With --dtype float16, an activation may have overflowed instead: use bfloat16."
+        )
     if options.is_greedy:
         return best
     ids = np.arange(len(logits))

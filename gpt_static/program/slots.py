@@ -16,7 +16,7 @@ class Share(NamedTuple):
     parameter: Parameter
     box: Box
     """In the parameter's global coordinates."""
-    index: tuple[slice, ...]
+    place: tuple[slice, ...]
     """Where it lies in the part."""
 
 

@@ -67,7 +67,7 @@ class State:
                 else:
                     values = np.zeros(part.shape, np.float32)
                     for name, share in zip(names, part.shares, strict=True):
-                        values[share.index] = source.read(name, share.box)
+                        values[share.place] = source.read(name, share.box)
                 self.memory.write(variable, values, part.start)
 
     def pieces(
@@ -83,7 +83,7 @@ class State:
                 target, room = (np.empty(size, np.float32), None) if room is None else np.split(room, [size])
                 values = self.memory.read_into(target, variable, part.start).reshape(part.shape)
                 for name, share in zip(names, part.shares, strict=True):
-                    yield Piece(name, share.parameter.shape, share.box, values[share.index])
+                    yield Piece(name, share.parameter.shape, share.box, values[share.place])
 
     def saved_size(self, *, with_state: bool) -> int:
         """At least the number of elements that `pieces` gives."""

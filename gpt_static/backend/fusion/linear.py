@@ -48,16 +48,16 @@ def weight_gradient(rewriter: Rewriter, matmul: Operation) -> None:
     found, cast = accumulation(product), consumer(product, "pd_op.cast")
     # The fused op writes the total while it is still reading its inputs.
     if found and rewriter.can_merge([matmul, *found.ops]) and not any(map(found.total.is_same, factors)):
-        rewriter.emit(found.ops[-1], lambda: _wide_product(*factors, found.total))
+        rewriter.emit(found.ops[-1], lambda: _wide_product(matmul, found.total))
         rewriter.retire([matmul, *found.ops], (found.result, found.total))
     elif cast and dtype_of(cast.result(0)) == "float32" and rewriter.can_merge([matmul, cast]):
-        wide = rewriter.emit(cast, lambda: _wide_product(*factors, None))
+        wide = rewriter.emit(cast, lambda: _wide_product(matmul, None))
         rewriter.retire([matmul, cast], (cast.result(0), wide))
 
 
-def _wide_product(x: Value, dy: Value, total: Value | None) -> Value:
+def _wide_product(matmul: Operation, total: Value | None) -> Value:
     """The kernel adds to `total` in place, though the op does not say so. Its result must then stay unread."""
-    return _C_ops.fused_linear_param_grad_add(x, dy, total, None, True, False)[0]
+    return _C_ops.fused_linear_param_grad_add(*matmul.operands_source(), total, None, True, False)[0]
 
 
 def _plain_product(rewriter: Rewriter, add: Operation, product: Value, term: Value) -> Operation | None:
