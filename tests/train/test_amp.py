@@ -3,7 +3,7 @@ import pytest
 
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.train.loss_scale import LossScaler
-from tests.support.runs import Workspace
+from tests.support.runs import LLAMA, Workspace
 
 LONG = {"max_steps": 200, "decay_steps": 200, "max_lr": 1e-3, "micro_batch_size": 12, "eval_freq": 100}
 
@@ -31,6 +31,13 @@ def test_amp_tracks_fp32_for_200_steps(shared, exact, level, dtype, name):
     assert weight.endswith(f"x{name}>")
     norm = next(line for line in program if '"pd_op.layer_norm"' in line)
     assert f"x{name if level == 'O2' else 'f32'}>" in norm.split(" : (")[1].split(",")[0]
+
+
+def test_o2_keeps_its_copy_of_the_rms_norms_up_to_date(tmp_path):
+    """A resumed run makes every 16-bit copy anew."""
+    workspace, flags = Workspace(tmp_path, num_hidden_layers=2, **LLAMA), {"use_amp": True, "amp_level": "O2"}
+    workspace.train("resumed", max_steps=2, **flags)
+    np.testing.assert_equal(*(workspace.train(name, **flags).tensors(4) for name in ("whole", "resumed")))
 
 
 def test_a_scale_that_overflows_falls_until_it_does_not(workspace):

@@ -13,6 +13,9 @@ MODELS = {
     "shared": LLAMA | {"tie_word_embeddings": True, "layer_sharing": True, "num_hidden_layers": 4},
 }
 
+# At the usual rate, a few steps grow bf16's rounding to 2 or 3% of the gradient norm, by chance and on one worker too.
+GENTLE = NO_DROPOUT | {"max_lr": 1e-3}
+
 
 @pytest.fixture(scope="module")
 def singles(tmp_path_factory):
@@ -43,8 +46,9 @@ def test_a_run_changes_layout_at_each_checkpoint(singles):
 
 
 def test_amp_composes_with_sequence_parallelism(singles):
-    workspace, single = singles["untied"]
-    run = launch(workspace, "amp", "mp2 sequence1", use_amp=True, amp_level="O2", **NO_DROPOUT)
+    workspace, _ = singles["untied"]
+    single = workspace.train("gentle", **GENTLE)
+    run = launch(workspace, "amp", "mp2 sequence1", use_amp=True, amp_level="O2", **GENTLE)
     assert run.column("loss") == pytest.approx(single.column("loss"), rel=2e-3)
     assert run.column("grad_norm") == pytest.approx(single.column("grad_norm"), rel=2e-2)
 
@@ -59,7 +63,7 @@ def test_interleaving_keeps_the_dropout_masks_of_one_process(singles):
 
 def test_a_head_in_runs_composes_with_a_split_vocabulary_and_sharding(singles):
     workspace, _ = singles["shared"]
-    flags = NO_DROPOUT | {"micro_batch_size": 20, "global_batch_size": 40, "max_steps": 3}
+    flags = GENTLE | {"micro_batch_size": 20, "global_batch_size": 40, "max_steps": 3}
     exact = workspace.train("long", **flags)
     run = launch(workspace, "runs", "sh2 stage3 mp2 sequence1", use_amp=True, amp_level="O2", **flags)
     assert (run.folder / "program_desc" / "main_program.txt.0").read_text().count('.gloo_cross_entropy"') == 2
