@@ -64,11 +64,16 @@ inline void add_16_bit_kernels() {
 
 // As on compute capability 8.0 and up, the factors of an fp32 product keep ten bits of their mantissas.
 inline void round_products_to_tf32() {
-  for (const char* name : {"matmul", "matmul_grad"}) {
+  const std::map<std::string, std::vector<size_t>> factors_of = {{"matmul", {0, 1}},
+                                                                 {"matmul_grad", {0, 1, 2}},
+                                                                 {"linear_v2", {0, 1}},
+                                                                 {"addmm", {1, 2}},
+                                                                 {"fused_linear_param_grad_add", {0, 1}}};
+  for (const auto& [name, slots] : factors_of) {
     phi::Kernel& registered = phi::KernelFactory::Instance().kernels()[name].at(key_of(DataType::FLOAT32));
-    const auto rounding = [exact = registered](phi::KernelContext* call) {
+    const auto rounding = [exact = registered, slots = slots](phi::KernelContext* call) {
       std::deque<DenseTensor> factors;
-      for (size_t at = 0; at < call->InputsSize(); ++at) {
+      for (const size_t at : slots) {
         DenseTensor& factor = factors.emplace_back(converted(call->InputAt<DenseTensor>(at), DataType::FLOAT32));
         auto* bits = static_cast<uint32_t*>(factor.data());
         std::transform(bits, bits + factor.numel(), bits, [](uint32_t each) { return (each + 0x1000) & ~0x1FFFu; });
