@@ -12,6 +12,7 @@ start_paddle()
 
 import paddle  # noqa: E402
 
+from gpt_static.backend import overlap  # noqa: E402
 from gpt_static.backend.graph import Graph  # noqa: E402
 from gpt_static.backend.memory import Memory  # noqa: E402
 from gpt_static.cli.main import main  # noqa: E402
@@ -31,7 +32,12 @@ def go_on(stream, awaited):
     pass
 
 
+def forget_inputs(part, held, inputs, results, wait, started=overlap._Started):
+    return started(part, held, dict.fromkeys(inputs), results, wait)
+
+
 FAULTS = {
+    "inputs_freed_early": (overlap, "_Started", forget_inputs),
     "host_read": (Memory, "read_into", read_without_a_copy),
     "seed_on_device": (Graph, "data", feed_to_the_device),
     "lane_does_not_wait": (paddle.device.Stream, "wait_stream", go_on),

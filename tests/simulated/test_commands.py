@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.simulated.runs import SETTINGS, SIZES, command, train, workspace_of
-from tests.support.runs import Workspace
+from tests.support.runs import Workspace, as_arguments
 
 pytestmark = pytest.mark.slow
 
@@ -41,19 +41,9 @@ def test_evaluate_and_generate_give_what_a_cpu_gives(accelerator, tmp_path, fami
     scoring = "evaluate", model, "--input_dir", workspace.data, "--max_tokens", 80, "--json"
     found, wanted = (json.loads(command(accelerator, *scoring, "--device", device)) for device in ("gpu", "cpu"))
     assert found["loss"] == pytest.approx(wanted["loss"], rel=1e-5)
-    writing = (
-        "generate",
-        model,
-        "--tokenizer",
-        "bytes",
-        "--prompt",
-        "Once",
-        "--max_new_tokens",
-        12,
-        "--seed",
-        1,
-        "--top_k",
-        9,
-    )
+    narrow = json.loads(command(accelerator, *scoring, "--device", "gpu", "--dtype", "bfloat16"))
+    assert narrow["loss"] == pytest.approx(wanted["loss"], rel=1e-2) and narrow["loss"] != found["loss"]
+    sampling = as_arguments({"tokenizer": "bytes", "prompt": "Once", "max_new_tokens": 12, "seed": 1, "top_k": 9})
+    writing = "generate", model, *sampling
     found, wanted = (command(accelerator, *writing, "--device", device) for device in ("gpu", "cpu"))
     assert found == wanted and len(found.strip()) > len("Once")

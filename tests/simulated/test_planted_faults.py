@@ -32,10 +32,14 @@ def test_an_argument_in_the_wrong_place_is_refused(accelerator, tmp_path):
     assert done.returncode != 0 and "input 3 of flash_attn is in the wrong place" in done.stderr
 
 
-@pytest.mark.parametrize(("fault", "order"), [("lane_does_not_wait", "early"), ("nothing_waits_for_lane", "late")])
-def test_a_missing_stream_wait_changes_the_result(accelerator, tmp_path, fault, order):
+@pytest.mark.parametrize(
+    ("fault", "order", "stages"),
+    [("lane_does_not_wait", "early", 1), ("nothing_waits_for_lane", "late", 1), ("inputs_freed_early", "late", 2)],
+)
+def test_a_race_between_streams_changes_the_result(accelerator, tmp_path, fault, order, stages):
     workspace, flags = workspace_of("gpt", tmp_path), SETTINGS | {"max_steps": 3}
     environment = accelerator | {"PLANTED_FAULT": fault, "SIMULATED_ORDER": order}
-    run = workspace.fleetrun("faulty", 2, environment, script=WORKER, device="gpu", overlap_comm=True, **flags)
+    layout = {"device": "gpu", "overlap_comm": True, "pp_degree": stages}
+    run = workspace.fleetrun("faulty", 2, environment, script=WORKER, **layout | flags)
     found, expected = run.column("grad_norm"), workspace.train(**flags).column("grad_norm")
     assert len(found) == len(expected) and found != pytest.approx(expected, rel=1e-2)

@@ -49,12 +49,9 @@ inline const Places& places_of(const std::string& kernel) {
       {"dropout", {{{1, either}}, {}}},
       {"flash_attn", {{{3, {kAny, Use::kHost}}}, {{2, {kOwn, Use::kDevice, as_log_sum}}, {3, {kOwn, Use::kHost}}}}},
       {"flash_attn_grad", {{{5, {kCpu, Use::kHost}}}, {}}},
-      {"fused_dropout_add", {{{2, {kOwn, Use::kEither}}}, {{1, {kOwn, Use::kHost}}}}},
-      {"fused_dropout_add_grad", {{{0, {kCpu, Use::kHost}}}, {}}},
       {"full_like", {{{0, shape}}, {}}},
       {"shape", {{{0, shape}}, {{0, {kCpu, Use::kHost}}}}},
       {"shape64", {{{0, shape}}, {{0, {kCpu, Use::kHost}}}}},
-      {"assign", {{{0, either}}, {}}},
   };
   const auto found = table.find(kernel);
   return found == table.end() ? none : found->second;
