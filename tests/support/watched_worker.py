@@ -16,11 +16,11 @@ from gpt_static.program.engine import Engine  # noqa: E402
 train = Engine.train
 
 
-def watched(engine, batch, settings):
+def watched(engine, batch, settings, *rest):
     rank = engine.placement.rings.world.rank
     if os.environ.get("OVERFLOW") == f"rank {rank} step {settings.step}":
         engine.state.memory.write(engine.placement.buckets[-1].gradient, np.array([np.inf], np.float32))
-    report = train(engine, batch, settings)
+    report = train(engine, batch, settings, *rest)
     pieces = {f"{piece.name} {piece.box}": piece.values for piece in engine.state.pieces(copies=True)}
     np.savez(f"{os.environ['COPIES']}/{rank}-{settings.step}.npz", **pieces)
     Path(os.environ["COPIES"], f"{rank}.maps").write_text(Path("/proc/self/maps").read_text())
