@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 MODELS = {
     "untied": LLAMA | {"num_hidden_layers": 6},
     "shared": LLAMA | {"tie_word_embeddings": True, "layer_sharing": True, "num_hidden_layers": 4},
+    "biased": LLAMA | {"model_type": "qwen2", "num_hidden_layers": 3},
 }
 
 # At the usual rate, a few steps grow bf16's rounding to 2 or 3% of the gradient norm, by chance and on one worker too.
@@ -30,6 +31,7 @@ def singles(tmp_path_factory):
         ("untied", "pp3 virtual2"),
         ("untied", "sh2 stage3 mp2 sequence1"),
         ("shared", "sh2 stage2"),
+        ("biased", "sh2 stage1 mp2"),
         ("shared", "pp2 virtual2 mp2 sequence1 recompute1"),
     ],
 )
