@@ -1,5 +1,6 @@
-"""The cores, memory and limits of this process."""
+"""The cores, memory, GPUs and limits of this process."""
 
+import csv
 import os
 import re
 import resource
@@ -7,6 +8,7 @@ import subprocess
 import warnings
 from collections.abc import Iterator
 from importlib import metadata
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -57,16 +59,42 @@ def may_use_gpu(device: str | None) -> bool:
     """Whether --device can turn out to be a GPU. Only Paddle knows for certain, and it is not loaded yet."""
     if device is not None:
         return device == "gpu"
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(True for _ in metadata.distributions(name="paddlepaddle-gpu"))
+    return _visible_gpus() != [] and any(True for _ in metadata.distributions(name="paddlepaddle-gpu"))
+
+
+def gpu_count() -> int:
+    """The GPUs that this process may use, as far as can be told without Paddle."""
+    visible = _visible_gpus()
+    return len(_installed_gpus() if visible is None else visible)
 
 
 def gpu_memories() -> list[int]:
-    """Of each GPU in the machine. Empty where the driver does not say."""
-    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    """Of each GPU that this process may use. Empty where the driver does not say, as for a MIG instance."""
+    installed, visible = _installed_gpus(), _visible_gpus()
+    if visible is None:
+        return [size for _, size in installed]
+    sizes = []
+    for name in visible:
+        found = [size for index, (uuid, size) in enumerate(installed) if name == str(index) or uuid.startswith(name)]
+        if len(found) != 1:
+            break
+        sizes += found
+    return sizes
+
+
+def _visible_gpus() -> list[str] | None:
+    """The indexes or UUIDs of CUDA_VISIBLE_DEVICES. CUDA ignores all from the first that is invalid, such as -1."""
+    if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    return list(takewhile(re.compile(r"\d+|(GPU|MIG)-.+").fullmatch, map(str.strip, names.split(","))))
+
+
+def _installed_gpus() -> list[tuple[str, int]]:
+    """The UUID and memory of each, by index. nvidia-smi takes no notice of CUDA_VISIBLE_DEVICES."""
+    command = ["nvidia-smi", "--query-gpu=uuid,memory.total", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
-        return [int(mebibytes) << 20 for mebibytes in answer.split()]
+        return [(uuid, int(mebibytes) << 20) for uuid, mebibytes in csv.reader(answer.splitlines())]
     except (OSError, ValueError, subprocess.SubprocessError):
         return []
 

@@ -1,51 +1,118 @@
-"""Ask Paddle's launcher what this machine's workers should be told: ranks, endpoints and devices."""
+"""The variables through which a launcher tells Paddle's workers their ranks, addresses and devices."""
 
+import os
 import socket
-import sys
-import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-from paddle.distributed.launch.context import Context
-from paddle.distributed.launch.controllers.collective import CollectiveController
-from paddle.distributed.launch.controllers.master import Master
-from paddle.distributed.launch.job.job import Job
-from paddle.distributed.launch.job.pod import Pod
+from gpt_static.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+_OF_A_LAUNCHER = ("PADDLE_", "POD_IP", "POD_NAME", "DISTRIBUTED_TRAINER_ENDPOINTS")
+_PROXIES = ("http_proxy", "https_proxy")
 
 
-class _Planner(CollectiveController):  # type: ignore[misc]
-    """A controller that only lays out its pod. Paddle's constructor would take over this process's signals."""
+@dataclass(frozen=True)
+class Seat:
+    """One worker's place in a run."""
 
-    def __init__(self, context: Context) -> None:
-        self.ctx, self.master, self.pod = context, Master.factory(context), Pod()
-        self.job = Job(nnodes=context.args.nnodes, mode=context.args.run_mode, jid=context.args.job_id)
-        self._tuner_run_mode = None
-        context.set_envs({"POD_NAME": self.pod.name})
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    """The workers on its machine."""
+    master: str
+    """HOST:PORT of the store, which rank 0 serves."""
+    device: int
+    """Among the GPUs that the worker sees."""
+
+    def environment(self) -> dict[str, str]:
+        """This process's, with what `fleetrun` would set in place of all that another launcher left in it."""
+        return _without_launcher() | {
+            "PADDLE_MASTER": self.master,
+            "PADDLE_TRAINER_ID": str(self.rank),
+            "PADDLE_TRAINERS_NUM": str(self.size),
+            "PADDLE_LOCAL_RANK": str(self.local_rank),
+            "PADDLE_RANK_IN_NODE": str(self.local_rank),
+            "PADDLE_LOCAL_SIZE": str(self.local_size),
+            # Fleet counts these to find the number of workers. Nothing connects to them: rings meet through the store.
+            "PADDLE_TRAINER_ENDPOINTS": ",".join([self.master] * self.size),
+            "PADDLE_CURRENT_ENDPOINT": self.master,
+            "FLAGS_selected_gpus": str(self.device),
+        }
 
 
 def worker_environments(workers: int) -> list[dict[str, str]]:
-    """The environments of `fleetrun --nproc_per_node WORKERS`, on loopback.
-
-    The caller starts the processes. The launcher would write the whole environment, secrets included, to its log
-    folder, print it on any failure, and keep the terminal from the first worker.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1", "--nproc_per_node", str(workers)]
-        flags += ["--log_dir", folder, "--log_level", "error", "--enable_gpu_log", "false"]
-        controller = _Planner(_context(flags))
-        controller.build_pod()
-    return [container.env for container in controller.pod.containers]
+    """Those of a run on this machine alone, which meets on loopback."""
+    master = f"{LOOPBACK}:{free_port()}"
+    return [Seat(rank, workers, rank, workers, master, rank).environment() for rank in range(workers)]
 
 
-def _context(flags: list[str]) -> Context:
-    """The launcher reads its flags from the command line alone."""
-    own, sys.argv = sys.argv, ["fleetrun", *flags, "worker.py"]
+def launched_workers() -> int | None:
+    """How many workers `fleetrun` or `gpt-static train` has started, if this process is one of them."""
+    count, rank = (os.environ.get(name) for name in ("PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ID"))
+    if count is None:
+        return None
+    if not (count.isdecimal() and (rank or "0").isdecimal() and int(rank or 0) < int(count)):
+        raise InputError(
+            f"PADDLE_TRAINERS_NUM is {count!r} and PADDLE_TRAINER_ID is {rank!r}, which name no worker. Unset both."
+        )
+    return int(count)
+
+
+def check_launched(workers: int) -> None:
+    """Refuse variables with which this worker would wait for others that nothing has started."""
+    needed = ("PADDLE_TRAINER_ID", "PADDLE_TRAINER_ENDPOINTS")
+    if workers > 1 and (missing := [name for name in needed if not os.environ.get(name)]):
+        raise InputError(
+            f"PADDLE_TRAINERS_NUM says that this is one of {workers} workers, but no launcher has set {missing[0]}. "
+            "Unset PADDLE_TRAINERS_NUM, or start the workers with fleetrun."
+        )
+    first, *others = (each.startswith("127.") for each in os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(","))
+    if first and not all(others):  # The store is at the first address. Nothing connects to the others.
+        raise InputError(
+            "fleetrun took a loopback address for the first machine, which the others cannot reach. "
+            "On each, give fleetrun that machine's own address with --host."
+        )
+
+
+def launched_environment() -> dict[str, str]:
+    """This worker's, with the proxies back that `fleetrun` has renamed. The hub may be out of reach without them."""
+    renamed = {name: os.environ[f"{name}_original"] for name in _PROXIES if f"{name}_original" in os.environ}
+    return renamed | dict(os.environ)
+
+
+def lone_environment() -> dict[str, str]:
+    """For a process that no launcher started."""
+    # Without endpoints, Fleet refuses a process that sees more than one GPU.
+    return _without_launcher() | dict.fromkeys(("PADDLE_TRAINER_ENDPOINTS", "PADDLE_CURRENT_ENDPOINT"), f"{LOOPBACK}:0")
+
+
+@contextmanager
+def using(environment: Mapping[str, str]) -> Iterator[None]:
+    """Make `environment` this process's. Afterwards, only the variables that this changed get their values back."""
+    before = dict(os.environ)
+    changed = [name for name in {*before, *environment} if before.get(name) != environment.get(name)]
+
+    def take(source: Mapping[str, str]) -> None:
+        for name in changed:
+            os.environ.pop(name, None)
+        os.environ.update({name: source[name] for name in changed if name in source})
+
+    take(environment)
     try:
-        return Context()
+        yield
     finally:
-        sys.argv = own
+        take(before)
 
 
 def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind((LOOPBACK, 0))
         port: int = probe.getsockname()[1]
         return port
+
+
+def _without_launcher() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCHER)}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import filelock
 
+from gpt_static.backend import launcher
 from gpt_static.backend.process import start_paddle
 from gpt_static.config.train import TrainConfig
 from gpt_static.errors import InputError, RunError
@@ -16,21 +17,38 @@ from gpt_static.interchange.origin import Origin
 from gpt_static.train.inputs import RunInputs, open_inputs, open_origin
 from gpt_static.train.report.dashboards import check_installed
 from gpt_static.train.resume import find_resume_point
+from gpt_static.train.workers import slurm
 from gpt_static.train.workers.launch import launch
 
 _WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES)
 
 
 def train(config: TrainConfig) -> None:
-    """Run as one of a launcher's workers. Without a launcher, start as many as the degrees ask for."""
-    workers = int(os.environ["PADDLE_TRAINERS_NUM"]) if "PADDLE_TRAINERS_NUM" in os.environ else None
-    if config.parallel.dry_run:
-        _dry_run(config, workers)
+    """Run as a worker of `fleetrun` or a task of `srun`. Without a launcher, start as many as the degrees ask for."""
+    workers = launcher.launched_workers()
+    task = slurm.current_task() if workers is None else None  # `srun fleetrun` leaves the ranks to fleetrun.
+    seats = task.seats(config) if task else []
+    if (workers or task) and config.loop.max_restarts and not config.parallel.dry_run:
+        fix = "Drop it, and requeue the job." if task else "Drop it, or fleetrun."
+        raise InputError(f"--max_restarts needs `gpt-static train` to start the workers itself. {fix}")
+    if seats:
+        workers, environments = seats[0].size, [seat.environment() | slurm.thread_share(len(seats)) for seat in seats]
+    else:
+        environments = [launcher.launched_environment() if workers else launcher.lone_environment()]
+    if len(environments) > 1 and not config.parallel.dry_run:
+        launch(config, lambda: environments)
         return
-    if workers is not None and config.loop.max_restarts:
-        raise InputError("--max_restarts needs `gpt-static train` to start the workers itself. Drop it, or fleetrun.")
+    with launcher.using(environments[0]):
+        if config.parallel.dry_run:
+            _dry_run(config, workers)
+        else:
+            _run(config, workers)
+
+
+def _run(config: TrainConfig, workers: int | None) -> None:
     output_dir = config.files.output_dir
     prepare = partial(_prepare, config, workers, open_origin(config, workers))
+    launcher.check_launched(workers or 1)
     # Without a launcher, what can be refused without reading tensors is refused before Paddle loads. Under one, the
     # workers meet first, so that they can wait for one that is slow to open its data.
     inputs = prepare() if workers is None else None
@@ -38,7 +56,7 @@ def train(config: TrainConfig) -> None:
         _check_reachable(inputs)
         with _sole_use(output_dir):
             pass  # The first worker will hold it.
-        launch(inputs.config, inputs.layout.workers)
+        launch(inputs.config, partial(launcher.worker_environments, inputs.layout.workers))
         return
     try:
         with ExitStack() as resources:

@@ -133,6 +133,17 @@ def test_a_lazy_index_with_eight_byte_sizes_is_read(tmp_path):
     assert documents_of(tmp_path / "x") == [[5], [6, 7]]
 
 
+@pytest.mark.parametrize("mode", [0, 1])
+def test_a_multimodal_index_is_read(tmp_path, capsys, mode):
+    prefix, index = write_mmap(tmp_path / "corpus", [5, 6, 7], 8), tmp_path / "corpus.idx"
+    index.write_bytes(index.read_bytes() + bytes([mode]))
+    assert documents_of(prefix) == [[5, 6, 7]]
+    assert ("1 of its 1 sequences are not text" in capsys.readouterr().err) == bool(mode)
+    index.write_bytes(index.read_bytes() + b"\0")
+    with pytest.raises(InputError, match="damaged"):
+        documents_of(prefix)
+
+
 def test_a_loss_mask_is_not_ignored(tmp_path):
     (tmp_path / "x.lsm").touch()
     with pytest.raises(InputError, match=r"x\.lsm is a loss mask"):

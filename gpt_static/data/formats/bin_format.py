@@ -13,7 +13,7 @@ from gpt_static.data.formats import token_files
 from gpt_static.data.formats.metadata import KEY, Metadata
 from gpt_static.data.formats.token_files import FIX, Documents, Written, reading
 from gpt_static.data.store import TokenStore
-from gpt_static.errors import InputError
+from gpt_static.errors import InputError, warn
 from gpt_static.files import atomic_file
 from gpt_static.tokenizer.spec import TokenizerSpec
 
@@ -75,7 +75,15 @@ def read(prefix: str) -> tuple[TokenStore, Metadata | None]:
 def _parse_mmap(content: NDArray[np.uint8], path: Path) -> _Index:
     _, version, code, sentences, starts = _MMAP_HEADER.unpack_from(content.data)
     dtype = _id_type(version, code, path)
-    lens, pointers, docs = _arrays(content[_MMAP_HEADER.size :], (4, sentences), (8, sentences), (8, starts))
+    body = content[_MMAP_HEADER.size :]
+    # Megatron's multimodal index ends with a byte for each sentence, its mode. The header does not announce them.
+    modes = sentences if len(body) == 13 * sentences + 8 * starts else 0
+    lens, pointers, docs, kinds = _arrays(body, (4, sentences), (8, sentences), (8, starts), (1, modes))
+    if kinds.any():
+        warn(
+            f"{path} is multimodal: {np.count_nonzero(kinds):,} of its {sentences:,} sequences are not text. "
+            "Their ids are read as tokens like any others."
+        )
     offsets = token_files.sentence_bounds(lens, str(path))
     if not np.array_equal(pointers, offsets[:-1] * dtype.itemsize):
         raise ValueError("its offsets do not follow from its lengths")

@@ -1,4 +1,4 @@
-"""Start the workers of a one-machine run, end them together, and start them again after a failure."""
+"""Start this machine's workers, end them together, and start them again after a failure."""
 
 import ctypes
 import os
@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpt_static.backend.process import start_paddle, untuned_environment
@@ -21,7 +21,9 @@ _GRACE_SECONDS = 3
 _PR_SET_PDEATHSIG = 1
 
 
-def launch(config: TrainConfig, workers: int) -> None:
+def launch(config: TrainConfig, environments: Callable[[], list[dict[str, str]]]) -> None:
+    """`environments` gives one for each worker, and is asked anew at each restart."""
+    workers = len(environments())
     with untuned_environment():
         start_paddle()
     from gpt_static.backend.device import gpu_count, open_device
@@ -32,7 +34,7 @@ def launch(config: TrainConfig, workers: int) -> None:
     config = replace(config, loop=replace(config.loop, max_restarts=0))
     with StopSignals() as signals:
         for restart in range(1, restarts + 2):
-            rank, status = _run_workers(config, workers, signals)
+            rank, status = _run_workers(config, environments(), signals)
             if status == 0:
                 return
             if signals.number or status - 128 in STOP_SIGNALS:
@@ -45,10 +47,8 @@ def launch(config: TrainConfig, workers: int) -> None:
                 config = replace(config, files=replace(config.files, resume="auto"))
 
 
-def _run_workers(config: TrainConfig, workers: int, signals: StopSignals) -> tuple[int, int]:
-    """The rank and exit status of the first worker to fail, or zeros."""
-    from gpt_static.backend.launcher import worker_environments
-
+def _run_workers(config: TrainConfig, environments: list[dict[str, str]], signals: StopSignals) -> tuple[int, int]:
+    """The rank and exit status of the first worker to fail. The status is 0 if none did."""
     command = [sys.executable, "-m", "gpt_static", "train", *to_arguments(config)]
     prctl = ctypes.CDLL(None).prctl
 
@@ -57,11 +57,12 @@ def _run_workers(config: TrainConfig, workers: int, signals: StopSignals) -> tup
 
     processes: list[subprocess.Popen[bytes]] = []
     try:
-        for each in worker_environments(workers):
+        for each in environments:
             if config.plugins:  # A module must be found where this process found it.
                 each["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
             processes.append(subprocess.Popen(command, env=each, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent))
-        return _watch(processes, signals)
+        index, status = _watch(processes, signals)
+        return int(environments[index]["PADDLE_TRAINER_ID"]), status
     finally:
         _end(processes)
 
