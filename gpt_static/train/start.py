@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -25,6 +26,7 @@ _WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ERO
 
 def train(config: TrainConfig) -> None:
     """Run as a worker of `fleetrun` or a task of `srun`. Without a launcher, start as many as the degrees ask for."""
+    started = time.monotonic()
     workers = launcher.launched_workers()
     task = slurm.current_task() if workers is None else None  # `srun fleetrun` leaves the ranks to fleetrun.
     seats = task.seats(config) if task else []
@@ -42,10 +44,10 @@ def train(config: TrainConfig) -> None:
         if config.parallel.dry_run:
             _dry_run(config, workers)
         else:
-            _run(config, workers)
+            _run(config, workers, started)
 
 
-def _run(config: TrainConfig, workers: int | None) -> None:
+def _run(config: TrainConfig, workers: int | None, started: float) -> None:
     output_dir = config.files.output_dir
     prepare = partial(_prepare, config, workers, open_origin(config, workers))
     launcher.check_launched(workers or 1)
@@ -60,7 +62,7 @@ def _run(config: TrainConfig, workers: int | None) -> None:
         return
     try:
         with ExitStack() as resources:
-            _work(config, lambda: inputs or prepare(), resources)
+            _work(config, lambda: inputs or prepare(), resources, started)
     except OSError as error:
         if error.errno not in _WRITE_FAILURES:
             raise
@@ -78,7 +80,7 @@ def _prepare(config: TrainConfig, workers: int | None, origin: Origin) -> RunInp
     return inputs
 
 
-def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: ExitStack) -> None:
+def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: ExitStack, started: float) -> None:
     start_paddle(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
     # These import Paddle, which must come after its settings.
     from gpt_static.backend.device import open_device
@@ -96,7 +98,7 @@ def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: Exit
             resources.enter_context(_sole_use(config.files.output_dir))
         return inputs
 
-    Trainer(patiently(peers, "opening the data", claim), peers, resources).train()
+    Trainer(patiently(peers, "opening the data", claim), peers, resources, started).train()
 
 
 def _check_reachable(inputs: RunInputs) -> None:
