@@ -48,9 +48,10 @@ def open_store(world: Ring, timeout: float) -> Any:
     host = _LOOPBACK if is_local else host
     if world.rank == 0:
         try:
-            server = socket.create_server((_LOOPBACK if is_local else "", port), backlog=world.size + 128)
+            server = socket.create_server((host if host == _LOOPBACK else "", port), backlog=world.size + 128)
         except OSError as error:
-            raise RunError(f"Cannot listen on port {port}: {error.strerror}. Give --master a free one.") from None
+            fix = "Run it again. Under srun, set MASTER_PORT to a free one."
+            raise RunError(f"Cannot listen on port {port}: {error.strerror}. {fix}") from None
         _library().gpt_static_serve_store(server.detach(), world.size, math.ceil(timeout))
     # Gloo would listen on whatever the host's name resolves to, which other machines may not reach.
     if interface := _interface_of(_await_server(host, port)):
