@@ -28,8 +28,8 @@ class Seat:
     """Among the GPUs that the worker sees."""
 
     def environment(self) -> dict[str, str]:
-        """This process's, with what `fleetrun` would set in place of all that another launcher left in it."""
-        return _without_launcher() | {
+        """This process's, with what `fleetrun` would set for this worker."""
+        return lone_environment() | {
             "PADDLE_MASTER": self.master,
             "PADDLE_TRAINER_ID": str(self.rank),
             "PADDLE_TRAINERS_NUM": str(self.size),
@@ -84,9 +84,8 @@ def launched_environment() -> dict[str, str]:
 
 
 def lone_environment() -> dict[str, str]:
-    """For a process that no launcher started."""
-    # Without endpoints, Fleet refuses a process that sees more than one GPU.
-    return _without_launcher() | dict.fromkeys(("PADDLE_TRAINER_ENDPOINTS", "PADDLE_CURRENT_ENDPOINT"), f"{LOOPBACK}:0")
+    """This process's, without all that another launcher left in it."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCHER)}
 
 
 @contextmanager
@@ -112,7 +111,3 @@ def free_port() -> int:
         probe.bind((LOOPBACK, 0))
         port: int = probe.getsockname()[1]
         return port
-
-
-def _without_launcher() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCHER)}
