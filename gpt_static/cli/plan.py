@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +13,14 @@ from gpt_static.config.train import BatchOptions, train_config
 from gpt_static.errors import InputError, warn
 
 if TYPE_CHECKING:
+    from gpt_static.planning.devices import Gpu
     from gpt_static.planning.search import Estimate
     from gpt_static.planning.workload import Workload
 
-_NOT_PASSED_ON = ("devices", "memory_gb", "global_batch_size", "micro_batch_size", "top", "json")
+_NOT_PASSED_ON = (
+    *("devices", "memory_gb", "train_tokens", "top", "json"),
+    *("global_batch_size", "micro_batch_size", "use_recompute", "recompute_granularity", "no_recompute_layers"),
+)
 _HEADINGS = (
     "dp sharding stage pp virtual mp sequence recompute micro-batches "
     "weights gradients optimizer activations runtime total"
@@ -27,14 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any]) -> None:
+    from gpt_static.planning.budget import checkpoint_bytes
+    from gpt_static.planning.devices import GPUS, named_gpu
     from gpt_static.planning.search import choices, rank
-    from gpt_static.planning.wording import as_flags, what_would_fit
+    from gpt_static.planning.wording import as_flags, assumptions, what_would_fit
 
     config = from_values(PlanConfig, flags)
-    given = {name: value for name, value in to_values(config).items() if value not in (None, ()) and value is not False}
-    shared = {name: value for name, value in given.items() if name not in _NOT_PASSED_ON}
-    workload, capacity = _workload(shared), config.memory_gb * 1e9
-    batch = BatchOptions(config.micro_batch_size, config.global_batch_size)
+    named = named_gpu(config.device)
+    memory_gb = config.memory_gb or (named.memory_gb if named else None)
+    if memory_gb is None:
+        raise InputError(f"Missing --memory_gb. Give it, or name a GPU with --device: {', '.join(GPUS)}.")
+    shared = _training_flags(config, named)
+    workload, capacity = _workload(config, shared, named), memory_gb * 1e9
+    batch = _batch(config, workload)
     if not any(choices(workload, config.devices, batch)):
         raise InputError(
             f"No layout of --devices {config.devices} divides both this model and --global_batch_size "
@@ -42,34 +52,78 @@ def run(flags: dict[str, Any]) -> None:
         )
     ranked = rank(workload, config.devices, batch, capacity)
     shared |= {"device": "gpu" if workload.gpu else "cpu"}
-    folders = {"input_dir": "DATA", "output_dir": "OUTPUT"}
-    command = f"gpt-static train {as_flags(shared | ranked[0].choice.flags() | folders)}" if ranked else None
+    steps = command = None
+    if ranked:
+        if config.train_tokens:
+            steps = math.ceil(config.train_tokens / (ranked[0].choice.layout.global_batch_size * workload.seq_len))
+        rest = ({"max_steps": steps} if steps else {}) | {"input_dir": "DATA", "output_dir": "OUTPUT"}
+        command = f"gpt-static train {as_flags(shared | ranked[0].choice.flags() | rest)}"
     if config.json:
-        layouts = [_record(each, ranked[0]) for each in ranked[: config.top]]
+        layouts = [_record(workload, each, ranked[0], steps) for each in ranked[: config.top]]
         facts = {"parameters": workload.model.size, "device": shared["device"], "max_seq_len": workload.seq_len}
-        print(json.dumps(facts | {"note": _note(workload), "layouts": layouts, "command": command}))
+        facts |= {"memory_gb": memory_gb, "checkpoint_bytes": checkpoint_bytes(workload), "max_steps": steps}
+        notes = {"note": _note(workload), "assumptions": assumptions(workload)}
+        print(json.dumps(facts | notes | {"layouts": layouts, "command": command}))
     elif ranked:
-        print(*_report(config, workload, ranked), f"\n{command}", sep="\n")
+        print(*_table(config, workload, ranked, memory_gb), "", *_outlook(workload, ranked[0], steps), sep="\n")
+        print(f"\n{command}")
     if not ranked:
         advice = what_would_fit(workload, config.devices, batch, capacity)
-        raise InputError(f"No layout fits in --memory_gb {config.memory_gb:g}, by estimate. {advice}")
+        raise InputError(f"No layout fits in --memory_gb {memory_gb:g}, by estimate. {advice}")
 
 
-def _workload(flags: dict[str, Any]) -> "Workload":
+def _training_flags(config: PlanConfig, named: "Gpu | None") -> dict[str, Any]:
+    """Those that every layout has."""
+    from gpt_static.planning.devices import AMPERE
+
+    values = to_values(config) | {"use_amp": config.amp}
+    if named:
+        if named.capability < AMPERE and config.amp_dtype == "bfloat16":
+            raise InputError(f"--amp_dtype is bfloat16, which --device {config.device} lacks. Use float16.")
+        # A residual stream in float16 may overflow, so O2 is chosen only with bfloat16.
+        has_range = config.amp and named.capability >= AMPERE and config.amp_dtype != "float16"
+        values |= {"device": "gpu", "amp_level": config.amp_level or ("O2" if has_range else None)}
+    given = {name: value for name, value in values.items() if value not in (None, ()) and value is not False}
+    given |= {"overlap_comm": "false"} if config.overlap_comm is False else {}
+    return {name: value for name, value in given.items() if name not in _NOT_PASSED_ON}
+
+
+def _workload(config: PlanConfig, flags: dict[str, Any], named: "Gpu | None") -> "Workload":
+    from gpt_static.config.layout import choose_layout
     from gpt_static.interchange.origin import open_model
     from gpt_static.machine import may_use_gpu
     from gpt_static.optim.optimizer import make_optimizer
-    from gpt_static.planning.workload import Workload
+    from gpt_static.planning.workload import Recompute, Workload
     from gpt_static.registry import load_plugins
     from gpt_static.train.inputs import model_config, sequence_length
 
-    training = train_config(flags | {"dry_run": True})
+    training = train_config(flags | {"dry_run": True, "no_recompute_layers": config.no_recompute_layers})
     registry = load_plugins(training.plugins)
     origin = open_model(training.model.model_name_or_path, registry)
     warn(*origin.warnings)
     sizes, optimizer = model_config(training, origin.config, registry), make_optimizer(training.optimizer, registry)
-    gpu = may_use_gpu(training.hardware.device)
-    return Workload(sizes.build(), optimizer, sequence_length(training, sizes), gpu, training.hardware)
+    gpu, seq_len = may_use_gpu(training.hardware.device), sequence_length(training, sizes)
+    choose_layout(sizes, seq_len, training.parallel, training.batch, None)  # Refuses layers that the model lacks.
+    if config.optimize_offload and not gpu:
+        warn("--optimize_offload changes nothing on a CPU.")
+    workload = Workload(sizes.build(), optimizer, seq_len, gpu, training.hardware, training.parallel, named)
+    if config.use_recompute is False:
+        return dataclasses.replace(workload, recomputing=(None,))
+    if config.use_recompute or config.recompute_granularity or config.no_recompute_layers:
+        levels = [each.granularity for each in workload.recomputing if each]
+        wanted = [config.recompute_granularity] if config.recompute_granularity else levels
+        recomputing = tuple(Recompute(level, config.no_recompute_layers) for level in wanted)
+        return dataclasses.replace(workload, recomputing=recomputing)
+    return workload
+
+
+def _batch(config: PlanConfig, workload: "Workload") -> BatchOptions:
+    from gpt_static.planning.budget import usual_batch
+
+    micro, total = config.micro_batch_size, config.global_batch_size
+    if total is None and workload.named:
+        total = usual_batch(workload, config.devices, 1 if micro == "auto" else micro, config.train_tokens)
+    return BatchOptions(micro, total)
 
 
 def _note(workload: "Workload") -> str:
@@ -78,33 +132,42 @@ def _note(workload: "Workload") -> str:
     return "Estimates for CPU workers. For GPUs, add --device gpu."
 
 
-def _record(estimate: "Estimate", best: "Estimate") -> dict[str, Any]:
+def _record(workload: "Workload", estimate: "Estimate", best: "Estimate", steps: int | None) -> dict[str, Any]:
     choice, memory, cost = estimate.choice, estimate.memory, estimate.cost
     return {
         **{f"{axis}_degree": getattr(choice.layout, axis) for axis in ("dp", "sharding", "pp", "mp")},
         "sharding_stage": choice.sharding_level or None,
         "virtual_pp_degree": choice.layout.chunks,
         "sequence_parallel": choice.layout.sequence_parallel,
-        "use_recompute": choice.recompute,
+        "use_recompute": choice.recompute is not None,
+        "recompute_granularity": choice.granularity,
         "micro_batch_size": choice.layout.micro_batch_size,
         "global_batch_size": choice.layout.global_batch_size,
         "memory_bytes": dataclasses.asdict(memory) | {"total": memory.total},
+        "offloaded_bytes": _offloaded(workload, estimate),
         "pipeline_bubble": cost.bubble,
         "traffic_bytes": cost.traffic,
         "relative_time": cost.seconds / best.cost.seconds,
+        "step_seconds": cost.seconds,
+        "wall_seconds": steps and steps * cost.seconds,
     }
 
 
-def _report(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate"]) -> Iterator[str]:
+def _offloaded(workload: "Workload", estimate: "Estimate") -> int:
+    from gpt_static.planning.memory import offloaded_bytes
+
+    return max(offloaded_bytes(workload, estimate.choice, stage) for stage in workload.stages(estimate.choice.layout))
+
+
+def _table(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate"], memory_gb: float) -> Iterator[str]:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from gpt_static.planning.cost import GPUS_IN_A_MACHINE
     from gpt_static.planning.wording import gigabytes
 
     yield (
         f"{workload.model.size:,} parameters, {ranked[0].choice.layout.global_batch_size} samples of "
-        f"{workload.seq_len} tokens a step, {config.devices} device(s) of {config.memory_gb:g} GB. "
+        f"{workload.seq_len} tokens a step, {config.devices} device(s) of {memory_gb:g} GB. "
         f"{len(ranked)} layout(s) fit."
     )
     yield f"{_note(workload)} Memory and traffic are in GB a device; time is relative to the first row.\n"
@@ -113,7 +176,7 @@ def _report(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate
     for each in ranked[: config.top]:
         choice, layout, cost = each.choice, each.choice.layout, each.cost
         degrees = layout.dp, layout.sharding, choice.sharding_level or "-", layout.pp, layout.chunks, layout.mp
-        cells = [*map(str, degrees), *("yes" if on else "no" for on in (layout.sequence_parallel, choice.recompute))]
+        cells = [*map(str, degrees), "yes" if layout.sequence_parallel else "no", choice.granularity or "no"]
         cells.append(f"{layout.micro_batches} of {layout.micro_batch_size}")
         cells += map(gigabytes, (*dataclasses.astuple(each.memory), each.memory.total))
         time = cost.seconds / ranked[0].cost.seconds
@@ -121,5 +184,23 @@ def _report(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate
     # Given the terminal's size, rich would wrap and cut the cells.
     for line in Console(width=10_000, height=10_000).render_lines(table, pad=False):
         yield "".join(segment.text for segment in line)
-    if workload.gpu and config.devices > GPUS_IN_A_MACHINE:
-        yield "\nOn several machines, give these flags to `fleetrun run_pretrain_static.py` on each."
+
+
+def _outlook(workload: "Workload", best: "Estimate", steps: int | None) -> Iterator[str]:
+    from gpt_static.planning.budget import checkpoint_bytes
+    from gpt_static.planning.cost import GPUS_IN_A_MACHINE
+    from gpt_static.planning.wording import assumptions, duration, gigabytes
+
+    layout, seconds = best.choice.layout, best.cost.seconds
+    speed = layout.global_batch_size * workload.seq_len / seconds
+    yield f"The first row takes {duration(seconds)} a step, which is {speed:,.0f} tokens a second."
+    if steps:
+        hours = layout.workers * steps * seconds / 3600
+        yield f"--train_tokens takes {steps:,} steps: {duration(steps * seconds)}, or {hours:,.1f} device-hours."
+    yield f"A checkpoint takes {gigabytes(checkpoint_bytes(workload))} GB."
+    if workload.offloads:
+        yield f"A worker keeps up to {gigabytes(_offloaded(workload, best))} GB in host memory."
+    yield "Times are not measured. They assume:"
+    yield from (f"- {line}" for line in assumptions(workload))
+    if workload.gpu and layout.workers > GPUS_IN_A_MACHINE:
+        yield "\nOn several machines, start this with `srun`, or give its flags to `fleetrun run_pretrain_static.py`."

@@ -13,9 +13,24 @@ class PlanConfig:
 
     model_name_or_path: str = option(help="As in training.")
     devices: int = option(at_least=1, below=2**16, help="How many GPUs or CPU workers the run will have.")
-    memory_gb: float = option(above=0, below=1e9, help="The memory of each, in units of 10^9 bytes.")
+    memory_gb: float | None = option(
+        None,
+        above=0,
+        below=1e9,
+        help="The memory of each, in units of 10^9 bytes. Required unless --device names a GPU.",
+    )
+    train_tokens: float | None = option(
+        None,
+        at_least=1,
+        below=1e18,
+        help="A budget, such as 300e9. Adds the wall time, and --max_steps to the command.",
+    )
     global_batch_size: int | None = option(
-        None, at_least=1, below=2**24, help="Samples in one update. By default, 8 or --micro_batch_size a device."
+        None,
+        at_least=1,
+        below=2**24,
+        help="Samples in one update. By default, 8 or --micro_batch_size a device; for a named GPU, a batch that suits "
+        "the model.",
     )
     micro_batch_size: int | Literal["auto"] = option(
         "auto", at_least=1, below=2**24, help="With `auto`, each layout gets its fastest size that fits."
@@ -23,17 +38,36 @@ class PlanConfig:
     max_seq_len: int | None = option(None, at_least=1, help="As in training.")
     hidden_dropout_prob: float | None = option(None, at_least=0, below=1, help="As in training.")
     attention_probs_dropout_prob: float | None = option(None, at_least=0, below=1, help="As in training.")
-    device: Literal["cpu", "gpu"] | None = option(
-        None, help="What to plan for; this machine need not have it. By default, a GPU if there is one."
+    device: str | None = option(
+        None,
+        help="What to plan for: `cpu`, `gpu`, or a GPU's name such as `a100-80gb` or `h100`. This machine need not "
+        "have it. By default, a GPU if there is one.",
     )
-    use_amp: bool = option(False, help="As in training.")
+    use_amp: bool | None = option(None, help="As in training. By default, on for a named GPU alone.")
     amp_level: Literal["O1", "O2"] | None = option(None, help="As in training.")
     amp_dtype: Literal["bfloat16", "float16"] | None = option(None, help="As in training.")
+    use_recompute: bool | None = option(
+        None, help="Whether every layout recomputes, or none. By default, each chooses."
+    )
+    recompute_granularity: Literal["full", "full_attn", "core_attn"] | None = option(
+        None, help="Every layout recomputes this much. By default, each chooses."
+    )
+    no_recompute_layers: tuple[int, ...] = option((), at_least=0, help="Every layout recomputes, but not these layers.")
+    optimize_offload: bool = option(False, help="As in training.")
+    overlap_comm: bool | None = option(None, help="As in training.")
     optimizer: str | None = option(None, help="As in training.")
     top: int = option(10, at_least=1, help="How many layouts to list.")
     json: bool = option(False, help="Print one JSON object.")
     plugins: tuple[str, ...] = plugins_option()
 
+    @property
+    def amp(self) -> bool:
+        return self.device not in (None, "cpu", "gpu") if self.use_amp is None else self.use_amp
+
     def __post_init__(self) -> None:
-        if not self.use_amp and (self.amp_level or self.amp_dtype):
+        if self.use_recompute is False and (self.recompute_granularity or self.no_recompute_layers):
+            raise InputError(
+                "--recompute_granularity and --no_recompute_layers have no effect with --use_recompute false. Drop one."
+            )
+        if not self.amp and (self.amp_level or self.amp_dtype):
             raise InputError("--amp_level and --amp_dtype have no effect without --use_amp. Add it, or drop them.")

@@ -1,6 +1,7 @@
 """The bytes that a step holds for a while: what the backward pass will read, and each job's working space."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from gpt_static.parallel.schedule import most_waiting
 from gpt_static.planning.workload import Choice, Stage, Workload
@@ -16,11 +17,14 @@ class Activations:
 
     @property
     def kept(self) -> int:
-        """When the most micro-batches wait for their backward pass."""
-        layout = self.choice.layout
-        waiting = most_waiting(self.stage.index, layout.pp, layout.micro_batches, layout.chunks)
-        layers = waiting * self.stage.layers // layout.chunks
-        return layers * (self._stream if self.choice.recompute else self._layer)
+        """When the most waits for its backward pass."""
+        return self._most_waiting(self._recomputed_layer)
+
+    @property
+    def least_kept(self) -> int:
+        """No more than `kept` in fact. Which of a family's activations belong to its attention is only estimated."""
+        passes = self.workload.model.config.block_passes
+        return self._most_waiting(self._stream * (1 if self.choice.granularity == "full" else passes))
 
     @property
     def backward(self) -> int:
@@ -28,9 +32,20 @@ class Activations:
         work, stage = self.workload, self.stage
         passing = self._tokens * work.model.footprint.passing // self.choice.layout.mp * work.compute_bytes
         scores = 0 if work.flash else 2 * 4 * self._scores
-        block = self._layer * self.choice.recompute + 2 * self._whole_stream + max(passing, scores)
+        again = self._layer if self.choice.granularity == "full" else self._layer - self._recomputed_layer
+        block = again * any(self.choice.recomputed(stage)) + 2 * self._whole_stream + max(passing, scores)
         block += self._weight_copies(stage.block)
         return max(block, self._weight_copies(stage.words) if stage.index == 0 else 0)
+
+    @property
+    def in_flight(self) -> int:
+        """What overlap holds besides: the next segment's weights, two segments' gradients, and two sends."""
+        work, stage, level = self.workload, self.stage, self.choice.sharding_level
+        if not work.overlaps:
+            return 0
+        largest = max(stage.block, stage.words)
+        weights, gradients = largest * work.compute_bytes * (level == 3), 4 * (largest + stage.block) * (level >= 2)
+        return weights + gradients + 2 * self._stream * (self.choice.layout.pp > 1)
 
     @property
     def head(self) -> int:
@@ -50,10 +65,13 @@ class Activations:
 
     @property
     def update(self) -> int:
-        """The largest bucket, on its way to or from the other shards."""
-        work, largest = self.workload, max(self.stage.block, self.stage.words)
+        """The largest bucket, on its way to or from the other shards, and from the host if it is offloaded."""
+        work, stage = self.workload, self.stage
+        largest, has_master = max(stage.block, stage.words), work.compute_bytes == 2
+        visiting = max(stage.block_state + stage.block * has_master, stage.words_state + stage.words * has_master)
         publishes = self.choice.sharding_level in (1, 2)
-        return largest * max(work.storage_bytes * publishes, 0 if work.fused else 4 // self.choice.layout.sharding)
+        passing = largest * max(work.storage_bytes * publishes, 0 if work.fused else 4 // self.choice.layout.sharding)
+        return passing + 4 * visiting * work.offloads // self.choice.layout.sharding
 
     @property
     def _tokens(self) -> int:
@@ -83,13 +101,37 @@ class Activations:
         return self._block * self.workload.model.config.block_passes
 
     @property
+    def _recomputed_layer(self) -> int:
+        """What is kept of one."""
+        config = self.workload.model.config
+        if self.choice.granularity == "full":
+            return self._stream
+        # The attention's output is made again, and with `full_attn` so are q, k and v.
+        heads = config.num_attention_heads
+        heads += (heads + 2 * config.kv_heads) * (self.choice.granularity == "full_attn")
+        return config.block_passes * self._without_scores(
+            max(0, self.workload.model.footprint.kept - heads * config.head_size)
+        )
+
+    def _most_waiting(self, recomputed_layer: int) -> int:
+        layout, layer = self.choice.layout, self._layer
+        counts = zip(self.stage.runs, self.choice.recomputed(self.stage), strict=True)
+        sizes = tuple(count * recomputed_layer + (len(run) - count) * layer for run, count in counts)
+        return most_held(self.stage.index, layout.pp, layout.micro_batches, sizes)
+
+    def _without_scores(self, width: int) -> int:
+        """One pass through a block, with `width` elements a token that tensor parallelism divides."""
+        work, config = self.workload, self.workload.model.config
+        divided = width // self.choice.layout.mp
+        normed = 2 * config.hidden_size // self.choice.layout.stream_shares
+        masks = normed * (config.hidden_dropout_prob > 0)
+        return 2 * self._stream + self._tokens * ((normed + divided) * work.compute_bytes + masks)
+
+    @property
     def _block(self) -> int:
         """What the backward pass reads of one pass through a block."""
         work, config = self.workload, self.workload.model.config
-        divided = work.model.footprint.kept // self.choice.layout.mp
-        normed = 2 * config.hidden_size // self.choice.layout.stream_shares
-        masks = normed * (config.hidden_dropout_prob > 0)
-        kept = 2 * self._stream + self._tokens * ((normed + divided) * work.compute_bytes + masks)
+        kept = self._without_scores(work.model.footprint.kept)
         if work.flash:
             return kept
         # The fp32 softmax, a dropout mask, and the weights that meet v where they are not the softmax itself.
@@ -103,3 +145,16 @@ class Activations:
         if choice.sharding_level >= 2:  # Each gradient, their concatenation, and its shard.
             return weights + 8 * size + 4 * size // choice.layout.sharding
         return weights + (0 if work.fused else 4 * size)
+
+
+@lru_cache(maxsize=1024)
+def most_held(stage: int, stages: int, micro_batches: int, sizes: tuple[int, ...]) -> int:
+    """The peak of a training schedule, if a micro-batch holds `sizes[chunk]` from its forward job to its backward."""
+    chunks = len(sizes)
+    waiting = most_waiting(stage, stages, micro_batches, chunks)
+    held = peak = sum(sizes[job // stages % chunks] for job in range(waiting))
+    # From then on a backward and a forward job alternate, in a pattern that repeats.
+    for job in range(min(chunks * micro_batches - waiting, chunks * stages) if len(set(sizes)) > 1 else 0):
+        held += sizes[(waiting + job) // stages % chunks] - sizes[-1 - job // stages % chunks]
+        peak = max(peak, held)
+    return peak

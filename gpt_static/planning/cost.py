@@ -1,11 +1,14 @@
-"""A step's traffic and idle time, and a rough duration by which to rank layouts."""
+"""A step's traffic and idle time, and a rough duration."""
 
 from dataclasses import dataclass
 
 from gpt_static.config.layout import Layout
+from gpt_static.planning.memory import offloaded_bytes
 from gpt_static.planning.workload import Choice, Stage, Workload
 
 GPUS_IN_A_MACHINE = 8
+HIDDEN_SHARE = 0.5
+"""The most that overlap is taken to hide of the traffic that it can."""
 
 
 @dataclass(frozen=True)
@@ -15,58 +18,67 @@ class Cost:
     traffic: int
     """Bytes that the busiest worker sends in a step."""
     seconds: float
-    """On nominal hardware. Only ratios mean anything."""
+    """At the workload's rates."""
 
 
 @dataclass(frozen=True)
-class _Rates:
-    flops: float
-    near: float
-    far: float
-    """Bytes a second, inside a machine and between machines."""
-    half_speed_tokens: int
-    """The micro-batch at which matrix products reach half of `flops`."""
+class _Flow:
+    size: float
+    span: int
+    """The consecutive ranks that its ring spans."""
+    window: float
+    """The share of a step's computing that it can run beside, with overlap."""
 
 
 def step_cost(workload: Workload, choice: Choice) -> Cost:
-    layout = choice.layout
-    gpu_flops = 150e12 if workload.hardware.use_amp else 20e12
-    rates = _Rates(gpu_flops, 150e9, 12e9, 256) if workload.gpu else _Rates(100e9, 1e9, 1e9, 32)
+    layout, rates = choice.layout, workload.rates
     bubble = (layout.pp - 1) / (layout.chunks * layout.micro_batches + layout.pp - 1)
     tokens = layout.micro_batch_size * workload.seq_len + rates.half_speed_tokens
     traffic, seconds = 0.0, 0.0
-    for stage in workload.distinct_stages(layout):
-        sent = _traffic(workload, choice, stage)
-        waiting = sum(size / (rates.near if span <= GPUS_IN_A_MACHINE else rates.far) for size, span in sent)
+    for stage in workload.distinct_stages(choice):
+        flows = _traffic(workload, choice, stage)
         computing = layout.micro_batches * tokens * _token_flops(workload, choice, stage) / rates.flops
-        traffic = max(traffic, sum(size for size, _ in sent))
+        waiting = 2 * offloaded_bytes(workload, choice, stage) / rates.host
+        for flow in flows:
+            sending = flow.size / (rates.near if flow.span <= GPUS_IN_A_MACHINE else rates.far)
+            waiting += sending - workload.overlaps * min(HIDDEN_SHARE * sending, flow.window * computing)
+        traffic = max(traffic, sum(flow.size for flow in flows))
         seconds = max(seconds, computing / (1 - bubble) + waiting)
     return Cost(bubble, round(traffic), seconds)
 
 
 def _token_flops(workload: Workload, choice: Choice, stage: Stage) -> float:
-    config = workload.model.config
-    attention = stage.layers * workload.seq_len * config.num_attention_heads * config.head_size / choice.layout.mp
-    return (8 if choice.recompute else 6) * config.block_passes * (
-        stage.blocks + attention
-    ) + 6 * stage.words * stage.is_last
+    config, mp = workload.model.config, choice.layout.mp
+    core = workload.seq_len * config.num_attention_heads * config.head_size / mp
+    projections = config.hidden_size * (config.num_attention_heads + 2 * config.kv_heads) * config.head_size / mp
+    layer = stage.blocks / stage.layers + core
+    again = {None: 0, "core_attn": core, "full_attn": core + projections, "full": layer}[choice.granularity]
+    body = 6 * stage.layers * layer + 2 * sum(choice.recomputed(stage)) * again
+    return config.block_passes * body + 6 * stage.words * stage.is_last
 
 
-def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[tuple[float, int]]:
-    """For each ring: the bytes sent, and how many consecutive ranks it spans."""
+def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[_Flow]:
     layout = choice.layout
     stream = layout.micro_batches * layout.micro_batch_size * workload.seq_len * workload.model.config.hidden_size
     is_first = stage.index == 0
-    # Without recompute, sequence parallelism gathers two inputs again in backward: the traffic of one all-reduce.
-    each_pass = 6 if choice.recompute else 4 + layout.sequence_parallel
-    reductions = each_pass * stage.layers * workload.model.config.block_passes + is_first + stage.is_last
+    # Short of full recompute, sequence parallelism gathers two inputs again in backward: the traffic of one all-reduce.
+    repeated = sum(choice.recomputed(stage)) * (choice.granularity == "full")
+    each_pass = 6 * repeated + (4 + layout.sequence_parallel) * (stage.layers - repeated)
+    reductions = each_pass * workload.model.config.block_passes + is_first + stage.is_last
     model = 2 * _others(layout.mp) * reductions * stream * workload.compute_bytes
     pipe = (2 * layout.chunks - is_first - stage.is_last) * stream * workload.storage_bytes / layout.stream_shares
     tied = 4 * stage.words / layout.sharding * (layout.pp > 1 and bool(workload.model.tied))
     data = 2 * _others(layout.dp) * 4 * (stage.matrices + stage.vectors) / layout.sharding
     inner = layout.mp * layout.sharding
     sharding = _sharding_traffic(workload, layout, choice.sharding_level, stage)
-    return [(model, layout.mp), (sharding, inner), (pipe + tied, inner * layout.pp), (data, layout.workers)]
+    last_backward = 2 / 3 / layout.micro_batches
+    return [
+        _Flow(model, layout.mp, 0),
+        _Flow(sharding, inner, 1 if choice.sharding_level >= 2 else last_backward),
+        _Flow(pipe, inner * layout.pp, 1),
+        _Flow(tied, inner * layout.pp, 0),
+        _Flow(data, layout.workers, last_backward),
+    ]
 
 
 def _sharding_traffic(workload: Workload, layout: Layout, level: int, stage: Stage) -> float:

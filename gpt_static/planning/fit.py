@@ -9,7 +9,7 @@ from gpt_static.config.train import BatchOptions, TrainConfig
 from gpt_static.errors import InputError
 from gpt_static.model.table import Model
 from gpt_static.optim.optimizer import Optimizer
-from gpt_static.planning.memory import least_memory, peak_memory
+from gpt_static.planning.memory import least_memory, offloaded_bytes, peak_memory
 from gpt_static.planning.search import rank
 from gpt_static.planning.wording import as_flags, gigabytes, what_would_fit
 from gpt_static.planning.workload import Choice, Workload
@@ -31,8 +31,9 @@ def fit_layout(
 ) -> Layout:
     """`layout` with `--micro_batch_size auto` settled. `workers` is None where no launcher started this process."""
     local = layout.workers if workers is None else min(workers, int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
-    workload = Workload(model, optimizer, seq_len, machine.may_use_gpu(config.hardware.device), config.hardware)
-    choice = Choice(layout, config.parallel.sharding_stage * (layout.sharding > 1), config.parallel.use_recompute)
+    gpu = machine.may_use_gpu(config.hardware.device)
+    workload = Workload(model, optimizer, seq_len, gpu, config.hardware, config.parallel)
+    choice = Choice.of(layout, config.parallel)
     room = _room(workload, local)
     if config.batch.micro_batch_size == "auto":
         if room is None:
@@ -48,6 +49,8 @@ def fit_layout(
             )
     if room and not config.parallel.dry_run:
         _check(workload, choice, room)
+    if workload.offloads and not config.parallel.dry_run:
+        _check_host(workload, choice, local)
     return choice.layout
 
 
@@ -76,7 +79,7 @@ def _check(workload: Workload, choice: Choice, room: _Room) -> None:
         return
     batch, capacity = BatchOptions("auto", layout.global_batch_size), room.size / room.workers
     if ranked := rank(workload, layout.workers, batch, capacity):
-        advice = f"In place of its layout and batch flags, this fits: {as_flags(ranked[0].choice.flags())}"
+        advice = f"In place of its layout, recompute and batch flags, this fits: {as_flags(ranked[0].choice.flags())}"
     else:
         shared = "" if workload.gpu else "CPU workers share their machine's memory, so more need more machines. "
         advice = shared + what_would_fit(workload, layout.workers, batch, capacity)
@@ -85,3 +88,13 @@ def _check(workload: Workload, choice: Choice, room: _Room) -> None:
         f"This run cannot fit: {layout} with --micro_batch_size {layout.micro_batch_size} needs at least "
         f"{gigabytes(least)} GB on {place}, and there are {gigabytes(room.ceiling)} GB. {advice}"
     )
+
+
+def _check_host(workload: Workload, choice: Choice, workers: int) -> None:
+    """Offloaded buffers are pinned, so swap does not help."""
+    least = workers * min(offloaded_bytes(workload, choice, stage) for stage in workload.stages(choice.layout))
+    if least > (size := machine.host_memory()):
+        raise InputError(
+            f"This run cannot fit: --optimize_offload needs at least {gigabytes(least)} GB of host memory for this "
+            f"machine's {workers} worker(s), and there are {gigabytes(size)} GB. Drop it, or shard over more machines."
+        )

@@ -19,7 +19,7 @@ class MemoryEstimate:
     weights: int
     gradients: int
     optimizer: int
-    """The optimizer's state, and the fp32 master weights where programs read a 16-bit copy."""
+    """The optimizer's state, and the fp32 master weights where programs read a 16-bit copy. 0 if offloaded."""
     activations: int
     """With all working space."""
     runtime: int
@@ -38,7 +38,7 @@ class MemoryEstimate:
 
 def peak_memory(workload: Workload, choice: Choice) -> MemoryEstimate:
     """Of the worker that needs the most."""
-    each = (stage_memory(workload, choice, stage) for stage in workload.distinct_stages(choice.layout))
+    each = (stage_memory(workload, choice, stage) for stage in workload.distinct_stages(choice))
     return max(each, key=lambda memory: memory.total)
 
 
@@ -49,16 +49,22 @@ def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> MemoryEsti
     weights = (4 * wide + 2 * narrow) // (shards if level == 3 else 1)
     weights += workload.compute_bytes * stage.biases + 4 * stage.norms
     gradients = 4 * matrices // (shards if level >= 2 else 1) + 4 * stage.vectors
-    masters = matrices - wide + stage.biases * (workload.compute_bytes == 2)
-    optimizer = 4 * (stage.state + masters) // shards
+    optimizer = 0 if workload.offloads else _optimizer_bytes(workload, choice, stage)
 
-    held, direct = Activations(workload, choice, stage), _direct_gradients(choice, stage)
+    held, direct = Activations(workload, choice, stage), _direct_gradients(workload, choice, stage)
     before_gradients = max(held.kept + max(held.head, held.backward), held.evaluation)
-    activations = max(before_gradients - direct, held.backward, held.update)
+    activations = max(before_gradients - direct, held.backward, held.update) + held.in_flight
     passes = stage.layers * workload.model.config.block_passes
-    rings = sum(degree > 1 for degree in (layout.dp, layout.sharding, layout.pp, layout.mp))
+    rings = sum(degree > 1 for degree in (layout.dp, layout.sharding, layout.mp))
+    # A pipeline link is two rings, but each fills the buffer of one direction alone.
+    rings += 2 if layout.chunks > 1 else (stage.index > 0) + (not stage.is_last)
     runtime = _GPU_CONTEXT if workload.gpu else _CPU_PROCESS + _CPU_EXECUTOR * passes + _CPU_RING * rings
     return MemoryEstimate(weights, gradients, optimizer, activations, runtime)
+
+
+def offloaded_bytes(workload: Workload, choice: Choice, stage: Stage) -> int:
+    """What a GPU worker keeps in host memory."""
+    return _optimizer_bytes(workload, choice, stage) if workload.offloads else 0
 
 
 def least_memory(workload: Workload, choice: Choice, workers: int) -> int:
@@ -69,14 +75,19 @@ def least_memory(workload: Workload, choice: Choice, workers: int) -> int:
     layout = choice.layout
     buffers, passing = [], []
     for stage in workload.stages(layout):
-        direct = _direct_gradients(choice, stage)
+        direct = _direct_gradients(workload, choice, stage)
         buffers.append(stage_memory(workload, choice, stage).state - direct)
-        passing.append(max(direct, Activations(workload, choice, stage).kept))
+        passing.append(max(direct, Activations(workload, choice, stage).least_kept))
     if workers == layout.workers:
         return sum(buffers) * workers // layout.pp + max(passing)
     return (workers - 1) * min(buffers) + max(map(sum, zip(buffers, passing, strict=True)))
 
 
-def _direct_gradients(choice: Choice, stage: Stage) -> int:
+def _optimizer_bytes(workload: Workload, choice: Choice, stage: Stage) -> int:
+    masters = stage.matrices - workload.matrix_copies(stage)[0] + stage.biases * (workload.compute_bytes == 2)
+    return 4 * (stage.state + masters) // choice.layout.sharding
+
+
+def _direct_gradients(workload: Workload, choice: Choice, stage: Stage) -> int:
     """Those that have no buffer, and take the memory that the activations leave."""
-    return 4 * stage.blocks * (choice.layout.replicas == choice.layout.micro_batches == 1)
+    return 4 * stage.blocks * (choice.layout.replicas == choice.layout.micro_batches == 1 and not workload.offloads)

@@ -1,13 +1,13 @@
 """Every layout of some devices, ranked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import groupby, product
 
 from gpt_static.config.layout import Layout, divisors
 from gpt_static.config.train import DEFAULT_MICRO_BATCH_SIZE, BatchOptions
 from gpt_static.planning.cost import Cost, step_cost
-from gpt_static.planning.memory import MemoryEstimate, peak_memory
+from gpt_static.planning.memory import USABLE_SHARE, MemoryEstimate, peak_memory
 from gpt_static.planning.workload import Choice, Workload
 
 MOST_DEVICES = 4096
@@ -23,11 +23,8 @@ class Estimate:
 
 def rank(workload: Workload, devices: int, batch: BatchOptions, capacity: float) -> list[Estimate]:
     """The degrees that fit, fastest first, each with the best of its other settings."""
-    fitting = [
-        Estimate(choice, memory, step_cost(workload, choice))
-        for choice in choices(workload, devices, batch)
-        if (memory := peak_memory(workload, choice)).fits(capacity)
-    ]
+    alike = groupby(choices(workload, devices, batch), lambda choice: (choice.layout, choice.sharding_level))
+    fitting = [estimate for _, group in alike if (estimate := _first_fit(workload, group, capacity))]
     best: dict[str, Estimate] = {}
     for estimate in sorted(fitting, key=lambda each: (float(f"{each.cost.seconds:.9g}"), each.memory.total)):
         best.setdefault(str(estimate.choice.layout), estimate)
@@ -51,12 +48,24 @@ def choices(workload: Workload, devices: int, batch: BatchOptions) -> Iterator[C
         dp, spare = divmod(devices, mp * pp * sharding)
         if spare or config.kv_heads % mp or pp > config.num_hidden_layers:
             continue
-        for size, stage, recompute in product(sizes, (1, 2, 3) if sharding > 1 else (0,), (False, True)):
+        for size, stage in product(sizes, (1, 2, 3) if sharding > 1 else (0,)):
             count, spare = divmod(total, dp * sharding * size)
             interleavings = _chunk_counts(config.num_hidden_layers, pp) if pp > 1 and count % pp == 0 else [1]
             splits = (False, True) if mp > 1 and workload.seq_len % mp == 0 else (False,)
             for chunks, split in () if spare else product(interleavings, splits):
-                yield Choice(Layout(dp, sharding, pp, mp, size, count, chunks, split), stage, recompute)
+                layout = Layout(dp, sharding, pp, mp, size, count, chunks, split)
+                yield from (Choice(layout, stage, recompute) for recompute in workload.recomputing)
+
+
+def _first_fit(workload: Workload, group: Iterable[Choice], capacity: float) -> Estimate | None:
+    """Of choices that differ only in recomputing more and more, and so in being slower."""
+    for choice in group:
+        memory = peak_memory(workload, choice)
+        if memory.fits(capacity):
+            return Estimate(choice, memory, step_cost(workload, choice))
+        if memory.state > USABLE_SHARE * capacity:
+            break
+    return None
 
 
 def _chunk_counts(layers: int, pp: int) -> list[int]:

@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Mapping
 
 from gpt_static.config.train import BatchOptions
+from gpt_static.planning.cost import GPUS_IN_A_MACHINE, HIDDEN_SHARE
+from gpt_static.planning.devices import SHARE_OF_PEAK
 from gpt_static.planning.memory import USABLE_SHARE, peak_memory
 from gpt_static.planning.search import MOST_DEVICES, choices, on_more_devices
 from gpt_static.planning.workload import Workload
@@ -11,6 +13,30 @@ from gpt_static.planning.workload import Workload
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:,.2f}"
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which there are two."""
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    name, size = next((unit for unit in units if seconds >= 2 * unit[1]), ("s", 1))
+    return f"{seconds / size:,.1f} {name}" if seconds >= 1 else f"{seconds:.2g} s"
+
+
+def assumptions(workload: Workload) -> list[str]:
+    """What the times rest on, as sentences."""
+    rates = workload.rates
+    source = f"{SHARE_OF_PEAK:.0%} of the published peaks" if workload.named else "nominal, whatever the device"
+    links = f"links carry {rates.near / 1e9:g} GB/s"
+    if workload.gpu:
+        links += f" among the {GPUS_IN_A_MACHINE} GPUs of a machine and {rates.far / 1e9:g} GB/s a GPU between machines"
+    lines = [f"Matrix products reach up to {rates.flops / 1e12:g} TFLOP/s, and {links} ({source})."]
+    if workload.overlaps:
+        lines.append(f"Overlap hides up to {HIDDEN_SHARE:.0%} of the data, sharding and pipeline traffic.")
+    else:
+        lines.append("No traffic is hidden behind computing.")
+    if workload.offloads:
+        lines.append(f"Offloaded state goes to the GPU and back in each step, at {rates.host / 1e9:g} GB/s.")
+    return [*lines, "Other kernels, start-up, validation, saving and restarts take no time."]
 
 
 def as_flags(flags: Mapping[str, object]) -> str:

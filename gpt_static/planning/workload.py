@@ -2,12 +2,22 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
 
 from gpt_static.config.layout import Layout
-from gpt_static.config.train import DeviceOptions
+from gpt_static.config.train import DeviceOptions, ParallelOptions
 from gpt_static.model.table import Model, Parameter
 from gpt_static.optim.optimizer import Optimizer
 from gpt_static.parallel.schedule import layers_of_stages
+from gpt_static.planning.devices import AMPERE, Gpu, Rates, nominal_rates
+
+
+@dataclass(frozen=True)
+class Recompute:
+    granularity: str = "full"
+    kept_layers: tuple[int, ...] = ()
+    """Those that are never recomputed."""
 
 
 @dataclass(frozen=True)
@@ -15,17 +25,40 @@ class Choice:
     layout: Layout
     sharding_level: int = 0
     """0 without sharding."""
-    recompute: bool = False
+    recompute: Recompute | None = None
 
-    def flags(self) -> dict[str, int]:
+    @classmethod
+    def of(cls, layout: Layout, parallel: ParallelOptions) -> Self:
+        recompute = Recompute(parallel.recompute_granularity, parallel.no_recompute_layers)
+        return cls(
+            layout, parallel.sharding_stage * (layout.sharding > 1), recompute if parallel.use_recompute else None
+        )
+
+    @property
+    def granularity(self) -> str | None:
+        return self.recompute.granularity if self.recompute else None
+
+    def recomputed(self, stage: "Stage") -> tuple[int, ...]:
+        """How many layers of each of the stage's chunks are."""
+        if self.recompute is None:
+            return (0,) * len(stage.runs)
+        if not self.recompute.kept_layers:
+            return stage.lengths
+        kept = set(self.recompute.kept_layers)
+        return tuple(len(run) - sum(layer in run for layer in kept) for run in stage.runs)
+
+    def flags(self) -> dict[str, object]:
         """The training flags that select it."""
         layout = self.layout
         degrees = {"dp": layout.dp, "sharding": layout.sharding, "pp": layout.pp, "mp": layout.mp}
-        flags = {f"{axis}_degree": degree for axis, degree in degrees.items() if degree > 1}
+        flags: dict[str, object] = {f"{axis}_degree": degree for axis, degree in degrees.items() if degree > 1}
         flags |= {"sharding_stage": self.sharding_level} if self.sharding_level else {}
         flags |= {"virtual_pp_degree": layout.chunks} if layout.chunks > 1 else {}
         flags |= {"sequence_parallel": True} if layout.sequence_parallel else {}
-        flags |= {"use_recompute": True} if self.recompute else {}
+        if self.recompute:
+            flags["use_recompute"] = True
+            flags |= {"recompute_granularity": self.granularity} if self.granularity != "full" else {}
+            flags |= {"no_recompute_layers": self.recompute.kept_layers} if self.recompute.kept_layers else {}
         return flags | {"micro_batch_size": layout.micro_batch_size, "global_batch_size": layout.global_batch_size}
 
 
@@ -35,7 +68,8 @@ class Stage:
 
     index: int
     is_last: bool
-    layers: int
+    runs: tuple[range, ...]
+    """The layers of each chunk."""
     block: int
     """The matrices of its largest block."""
     blocks: int
@@ -52,6 +86,17 @@ class Stage:
     norms: int
     state: int
     """What the optimizer keeps for all of these."""
+    block_state: int
+    words_state: int
+    """What it keeps for `block`, and for `words`."""
+
+    @cached_property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(map(len, self.runs))
+
+    @cached_property
+    def layers(self) -> int:
+        return sum(self.lengths)
 
     @property
     def matrices(self) -> int:
@@ -69,14 +114,33 @@ class Workload:
     seq_len: int
     gpu: bool
     hardware: DeviceOptions
+    parallel: ParallelOptions = field(default_factory=ParallelOptions)
+    """For offload and overlap, which are the same in every `Choice`."""
+    named: Gpu | None = None
+    recomputing: tuple[Recompute | None, ...] = (None, *map(Recompute, ("core_attn", "full_attn", "full")))
+    """What a search may choose from, the fastest first."""
+    _distinct: dict[object, list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
     _stages: dict[tuple[int, ...], list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
+    def offloads(self) -> bool:
+        return self.gpu and self.parallel.optimize_offload
+
+    @property
+    def overlaps(self) -> bool:
+        return self.parallel.overlaps(gpu=self.gpu)
+
+    @cached_property
+    def rates(self) -> Rates:
+        amp = self.hardware.use_amp
+        return self.named.rates(amp=amp) if self.named else nominal_rates(gpu=self.gpu, amp=amp)
+
+    @cached_property
     def compute_bytes(self) -> int:
         """Of an element of a matrix product."""
         return 2 if self.hardware.use_amp else 4
 
-    @property
+    @cached_property
     def storage_bytes(self) -> int:
         """Of an element of the residual stream, and of the tables that are looked up into it."""
         return 2 if self.hardware.use_amp and self.hardware.amp_level == "O2" else 4
@@ -85,11 +149,11 @@ class Workload:
     def fused(self) -> bool:
         return not self.gpu and self.hardware.cpu_kernels
 
-    @property
+    @cached_property
     def flash(self) -> bool:
-        """As `Device.has_flash_attention`, for a GPU of compute capability 8.0."""
-        size = self.model.config.head_size
-        return (self.hardware.use_amp and size <= 256 and size % 8 == 0) if self.gpu else self.fused
+        """As `Device.has_flash_attention`. A GPU without a name has compute capability 8.0."""
+        size, is_recent = self.model.config.head_size, self.named is None or self.named.capability >= AMPERE
+        return (is_recent and self.hardware.use_amp and size <= 256 and size % 8 == 0) if self.gpu else self.fused
 
     def matrix_copies(self, stage: Stage) -> tuple[int, int]:
         """The elements of the stage's matrices that programs read in fp32, and those that they read in 16 bits."""
@@ -104,16 +168,25 @@ class Workload:
             self._stages[key] = _stages(self.model, self.optimizer, *key)
         return self._stages[key]
 
-    def distinct_stages(self, layout: Layout) -> Iterable[Stage]:
-        """Of stages with equal parameters, the earliest: it holds the most micro-batches."""
-        return {
-            (each.layers, each.blocks, each.tables, each.is_last): each for each in reversed(self.stages(layout))
-        }.values()
+    def distinct_stages(self, choice: Choice) -> Iterable[Stage]:
+        """Of stages with equal parameters and recomputation, the earliest: it holds the most micro-batches."""
+        layout = choice.layout
+        key = layout.pp, layout.mp, layout.chunks, choice.recompute
+        if key not in self._distinct:
+            kinds = {
+                (each.lengths, choice.recomputed(each), each.blocks, each.tables, each.is_last): each
+                for each in reversed(self.stages(layout))
+            }
+            self._distinct[key] = list(kinds.values())
+        return self._distinct[key]
 
 
 def _stages(model: Model, optimizer: Optimizer, pp: int, mp: int, chunks: int) -> list[Stage]:
     def matrices(parameters: Iterable[Parameter]) -> list[int]:
         return [_local_size(each, mp) for each in parameters if not each.is_vector]
+
+    def state_of(parameters: Iterable[Parameter]) -> int:
+        return sum(_local_size(each, mp) * len(optimizer.state(each)) for each in parameters)
 
     stages = []
     for index, runs in enumerate(layers_of_stages(len(model.blocks), pp, chunks)):
@@ -124,11 +197,12 @@ def _stages(model: Model, optimizer: Optimizer, pp: int, mp: int, chunks: int) -
         words = max(matrices(each for each in ends if each.split_axis is not None), default=0)
         biases = sum(_local_size(each, mp) for each in held if each.is_vector and each.role != "norm")
         norms = sum(_local_size(each, mp) for each in held if each.is_vector and each.role == "norm")
-        state = sum(_local_size(each, mp) * len(optimizer.state(each)) for each in held)
+        block_state = max(state_of(each for each in block if not each.is_vector) for block in blocks)
+        words_state = max((state_of([each]) for each in ends if each.split_axis is not None), default=0)
         looked_up = sum(matrices(model.embedding.parameters)) * (index == 0)
         scored = sum(matrices(model.head.parameters)) * is_last
-        counts = max(sizes), sum(sizes), words, sum(matrices(ends)), looked_up, scored, biases, norms, state
-        stages.append(Stage(index, is_last, len(blocks), *counts))
+        counts = max(sizes), sum(sizes), words, sum(matrices(ends)), looked_up, scored, biases, norms
+        stages.append(Stage(index, is_last, tuple(runs), *counts, state_of(held), block_state, words_state))
     return stages
 
 

@@ -52,6 +52,52 @@ def test_table_is_whole_and_plain_on_a_narrow_terminal(capsys, monkeypatch, term
     assert out.isascii() and "\x1b" not in out
 
 
+def planned(capsys, flags):
+    """The answer, and the configuration that its command gives."""
+    answer = json.loads(plan(capsys, f"{flags} --json")[1])
+    values = vars(make_parser().parse_args(shlex.split(answer["command"])[1:]))
+    del values["command"]
+    return answer, train_config(values)
+
+
+def test_a_named_gpu_gets_amp_a_batch_and_a_wall_time(capsys):
+    flags = "--model_name_or_path gpt3-1.3B-en --devices 2 --train_tokens 26e9"
+    answer, config = planned(capsys, f"{flags} --device A100-80GB")
+    assert (answer["memory_gb"], answer["device"], config.hardware.device) == (80, "gpu", "gpu")
+    assert (config.hardware.use_amp, config.hardware.amp_level, config.parallel.use_recompute) == (True, "O2", False)
+    assert (config.batch.global_batch_size * 1024, config.loop.max_steps) == (2**20, 24796)
+    # Six operations a parameter and token, at half of 312 TFLOP/s. Attention and traffic add a little.
+    assert 1 < answer["layouts"][0]["wall_seconds"] / (6 * answer["parameters"] * 26e9 / (2 * 156e12)) < 1.15
+    assert "156 TFLOP/s" in answer["assumptions"][0]
+    out = plan(capsys, f"{flags} --device h100")[1]
+    assert all(words in out for words in ("24,796 steps", "days", "A checkpoint takes", "They assume"))
+
+
+def test_what_is_given_wins_over_what_a_name_implies(capsys):
+    flags = "--model_name_or_path gpt2-en --devices 1 --device"
+    assert not planned(capsys, f"{flags} gpu --memory_gb 80")[1].hardware.use_amp
+    assert "Missing --memory_gb" in plan(capsys, f"{flags} gpu")[2]
+    assert planned(capsys, f"{flags} v100-32gb")[1].hardware.amp_level == "O1"
+    assert planned(capsys, f"{flags} h100 --train_tokens 8e6")[1].batch.global_batch_size == 8
+    answer, config = planned(capsys, f"{flags} h100 --memory_gb 20 --use_amp false --global_batch_size 6")
+    assert (answer["memory_gb"], config.hardware.use_amp, config.batch.global_batch_size) == (20, False, 6)
+
+
+def test_training_flags_reach_the_command(capsys):
+    flags = "--recompute_granularity core_attn --no_recompute_layers 0 5 --optimize_offload --overlap_comm false"
+    answer, config = planned(capsys, f"--model_name_or_path gpt2-en --devices 2 --device l40s {flags}")
+    parallel, best = config.parallel, answer["layouts"][0]
+    assert (parallel.use_recompute, parallel.recompute_granularity) == (True, "core_attn")
+    assert (parallel.no_recompute_layers, parallel.optimize_offload, parallel.overlap_comm) == ((0, 5), True, False)
+    assert best["memory_bytes"]["optimizer"] == 0 < best["offloaded_bytes"]
+
+
+def test_checkpoint_size_is_that_of_a_real_one(capsys, workspace):
+    saved = workspace.train(max_steps=1, eval_iters=0).tensors(1)
+    answer, _ = planned(capsys, f"--model_name_or_path {workspace.model} --devices 1 --device cpu --memory_gb 8")
+    assert answer["checkpoint_bytes"] == sum(each.nbytes for each in saved.values())
+
+
 def test_nothing_fits_and_the_advice_holds(capsys):
     status, _, error = plan(capsys, f"{LARGE} --devices 2 --memory_gb 40")
     assert status == 2
@@ -65,6 +111,12 @@ def test_nothing_fits_and_the_advice_holds(capsys):
     ("flags", "message"),
     [
         ("--devices 0", "--devices"),
+        ("--devices 1 --device tpu", "cpu, gpu, v100-32gb, a100-40gb"),
+        ("--devices 1 --device v100-32gb --amp_dtype bfloat16", "Use float16"),
+        ("--devices 1 --device h100 --use_amp false --amp_level O2", "--use_amp"),
+        ("--devices 1 --no_recompute_layers 12", "run from 0 to 11"),
+        ("--devices 1 --use_recompute false --recompute_granularity full", "Drop one"),
+        ("--devices 1 --train_tokens 0", "--train_tokens"),
         ("--devices 13 --global_batch_size 8", "No layout of --devices 13"),
         ("--devices 1 --micro_batch_size many", "a whole number or auto"),
         ("--devices 1 --amp_level O2", "--use_amp"),

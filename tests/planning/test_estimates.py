@@ -1,4 +1,6 @@
 import math
+from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 from hypothesis import given
@@ -12,13 +14,15 @@ from gpt_static.interchange.origin import open_model
 from gpt_static.model.families.gpt import GPT
 from gpt_static.optim.adamw import AdamW
 from gpt_static.optim.optimizer import Optimizer
+from gpt_static.parallel.schedule import BACKWARD, FORWARD, training_schedule
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
-from gpt_static.planning.activations import FUSED_HEAD_ROWS
+from gpt_static.planning.activations import FUSED_HEAD_ROWS, Activations, most_held
 from gpt_static.planning.cost import step_cost
-from gpt_static.planning.memory import least_memory, peak_memory, stage_memory
+from gpt_static.planning.devices import GPUS
+from gpt_static.planning.memory import least_memory, offloaded_bytes, peak_memory, stage_memory
 from gpt_static.planning.search import choices
-from gpt_static.planning.workload import Choice, Workload
+from gpt_static.planning.workload import Choice, Recompute, Workload
 from gpt_static.program.placement import Placement
 
 # Every bucket is a multiple of the alignment, so that nothing is padded but the vocabulary.
@@ -46,9 +50,81 @@ def test_state_is_what_the_buckets_allocate(optimizer, hardware, stage, pp, mp):
     for rank in range(layout.workers):
         worker = Placement(MODEL, optimizer, 64, strategy, Topology(layout).rings(rank), Device("cpu"))
         buffers = [buffer for bucket in worker.buckets for buffer in bucket.buffers()]
-        allocated = sum(math.prod(each.shape) * (4 if each.dtype == "float32" else 2) for each in buffers)
         own = workload.stages(layout)[worker.rings.stage]
-        assert stage_memory(workload, Choice(layout, stage), own).state == allocated
+        assert stage_memory(workload, Choice(layout, stage), own).state == size_of(buffers)
+
+
+def size_of(buffers):
+    return sum(math.prod(each.shape) * (4 if each.dtype == "float32" else 2) for each in buffers)
+
+
+@pytest.mark.parametrize("optimizer", [ADAMW, Uneven(OptimizerOptions())])
+@pytest.mark.parametrize("hardware", PRECISIONS)
+@pytest.mark.parametrize(
+    ("layout", "stage"), [(Layout(), 0), (Layout(1, 2, 3, 2, 1, 2), 1), (Layout(1, 2, 1, 1, 1, 2), 3)]
+)
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_offload_moves_what_the_buckets_move(optimizer, hardware, layout, stage, kind):
+    parallel, device = ParallelOptions(sharding_stage=stage or 1, optimize_offload=True), Device(kind)
+    strategy, choice = make_strategy(layout, parallel, hardware, device), Choice.of(layout, parallel)
+    plain = Workload(MODEL, optimizer, 64, kind == "gpu", hardware)
+    workload = replace(plain, parallel=parallel)
+    for rank in range(layout.workers):
+        worker = Placement(MODEL, optimizer, 64, strategy, Topology(layout).rings(rank), device)
+        own, moved = workload.stages(layout)[worker.rings.stage], [size_of(each.offloaded) for each in worker.buckets]
+        assert offloaded_bytes(workload, choice, own) == sum(moved)
+        if kind == "cpu":
+            assert stage_memory(workload, choice, own) == stage_memory(plain, choice, own)
+            continue
+        resident = sum(size_of(each.buffers()) for each in worker.buckets) - sum(moved)
+        assert stage_memory(workload, choice, own).state == resident <= least_memory(workload, choice, 1)
+        assert Activations(workload, choice, own).update - Activations(plain, choice, own).update >= max(moved)
+
+
+@given(st.integers(1, 5), st.integers(1, 6), st.lists(st.integers(1, 20), min_size=1, max_size=4))
+def test_most_held_is_the_peak_of_the_schedule(stages, groups, sizes):
+    sizes, count = (sizes[:1], groups) if stages == 1 or len(sizes) == 1 else (sizes, groups * stages)
+    for stage, tasks in enumerate(training_schedule(stages, count, len(sizes))):
+        changes = ({FORWARD: 1, BACKWARD: -1}.get(task.job, 0) * sizes[task.chunk] for task in tasks)
+        assert most_held(stage, stages, count, tuple(sizes)) == max(accumulate(changes))
+
+
+@pytest.mark.parametrize("hardware", PRECISIONS)
+def test_recomputing_more_takes_less_memory_and_more_time(hardware):
+    workload, layout = Workload(MODEL, ADAMW, 64, True, hardware), Layout(micro_batch_size=64, micro_batches=2)
+    by_level = [None, Recompute("core_attn"), Recompute("full_attn"), Recompute()]
+    for options in (by_level, [None, Recompute(kept_layers=(0, 3, 3)), Recompute(kept_layers=(3,)), Recompute()]):
+        sizes = [peak_memory(workload, Choice(layout, 0, each)).total for each in options]
+        times = [step_cost(workload, Choice(layout, 0, each)).seconds for each in options]
+        assert sizes == sorted(set(sizes), reverse=True) and times == sorted(set(times))
+    every = Choice(layout, 0, Recompute(kept_layers=tuple(range(5))))
+    for estimate in (peak_memory, step_cost):
+        assert estimate(workload, every) == estimate(workload, Choice(layout))
+
+
+def test_a_kept_layer_counts_on_a_middle_stage():
+    workload = Workload(GPT(8, 256, 4, 4, 1024, 64).build(), ADAMW, 64, True, DeviceOptions())
+    layout = Layout(pp=4, micro_batch_size=64, micro_batches=4)
+    choice = Choice(layout, 0, Recompute(kept_layers=(2,)))
+    assert peak_memory(workload, choice) == stage_memory(workload, choice, workload.stages(layout)[2])
+
+
+def test_overlap_trades_memory_for_time():
+    off = Workload(MODEL, ADAMW, 64, True, DeviceOptions())
+    on, layout = replace(off, parallel=ParallelOptions(overlap_comm=True)), Layout(sharding=2, micro_batches=2)
+    extra = [peak_memory(on, Choice(layout, n)).total - peak_memory(off, Choice(layout, n)).total for n in (1, 2, 3)]
+    block = 4 * 12 * 256**2
+    assert extra == [0, 2 * block, 3 * block]
+    for choice in (Choice(layout, 3), Choice(Layout(dp=2)), Choice(Layout(pp=2))):
+        assert step_cost(on, choice).seconds < step_cost(off, choice).seconds
+        assert step_cost(on, choice).traffic == step_cost(off, choice).traffic
+    assert step_cost(on, Choice(Layout(mp=2))) == step_cost(off, Choice(Layout(mp=2)))
+
+
+@pytest.mark.parametrize("gpu", GPUS.values())
+def test_a_named_gpu_has_the_backends_attention(gpu):
+    flash = Workload(MODEL, ADAMW, 64, True, PRECISIONS[1], named=gpu).flash
+    assert flash == Device("gpu", capability=gpu.capability).has_flash_attention("float16", 64)
 
 
 @pytest.mark.parametrize("hardware", PRECISIONS)
@@ -73,12 +149,14 @@ def test_traffic_and_bubble():
     assert step_cost(workload, Choice(Layout(pp=4, micro_batches=9))).bubble == 0.25
 
 
-@given(st.integers(1, 8), st.integers(1, 12), st.booleans(), st.sampled_from(PRECISIONS))
-def test_choices_are_valid_and_their_bounds_are_below_their_estimates(devices, batch, gpu, hardware):
-    workload = Workload(MODEL, ADAMW, 64, gpu, hardware)
+@given(st.integers(1, 8), st.integers(1, 12), st.booleans(), st.sampled_from(PRECISIONS), st.booleans())
+def test_choices_are_valid_and_their_bounds_are_below_their_estimates(devices, batch, gpu, hardware, extras):
+    workload = Workload(MODEL, ADAMW, 64, gpu, hardware, ParallelOptions(optimize_offload=extras, overlap_comm=extras))
+    workload = replace(workload, recomputing=(None, Recompute(), Recompute("full_attn", (1, 4))))
     for choice in choices(workload, devices, BatchOptions("auto", batch)):
         config = train_config({"model_name_or_path": "m", "dry_run": True, **choice.flags()})
         assert choose_layout(MODEL.config, 64, config.parallel, config.batch, devices) == choice.layout
+        assert Choice.of(choice.layout, config.parallel) == choice
         peak = peak_memory(workload, choice)
         assert peak.total == max(stage_memory(workload, choice, each).total for each in workload.stages(choice.layout))
         assert least_memory(workload, choice, 1) < peak.total - peak.runtime

@@ -67,6 +67,25 @@ def test_gpu_memory(layout_on, monkeypatch):
         layout_on(100, device="gpu")
 
 
+def test_auto_and_the_refusal_know_how_much_is_recomputed(layout_on):
+    levels = [{}, {"use_recompute": True, "recompute_granularity": "full_attn"}, {"use_recompute": True}]
+    sizes = [layout_on(16, micro_batch_size="auto", global_batch_size=5040, **each).micro_batch_size for each in levels]
+    assert sizes == sorted(set(sizes))
+    assert layout_on(8, micro_batch_size=64, use_recompute=True).micro_batch_size == 64
+    with pytest.raises(InputError, match="cannot fit"):
+        layout_on(8, micro_batch_size=64, use_recompute=True, no_recompute_layers=[0, 1, 2, 3])
+
+
+def test_offload_moves_the_need_to_the_host(layout_on, monkeypatch):
+    monkeypatch.setattr(machine, "gpu_memories", lambda: [15 * 10**8])
+    flags = {"device": "gpu", "micro_batch_size": 1, "max_seq_len": 8}
+    with pytest.raises(InputError, match="on a GPU"):
+        layout_on(100, **flags)
+    assert layout_on(100, optimize_offload=True, **flags).workers == 1
+    with pytest.raises(InputError, match=r"--optimize_offload needs at least 1\.00 GB of host memory"):
+        layout_on(0.9, optimize_offload=True, **flags)
+
+
 def test_dry_run_is_exempt(workspace, monkeypatch):
     monkeypatch.setattr(machine, "host_memory", lambda: 1)
     config = train_config(workspace.flags(dry_run=True, micro_batch_size="auto"))

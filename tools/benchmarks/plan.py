@@ -24,6 +24,8 @@ LLAMA = {"model_type": "llama", "num_key_value_heads": 2, "intermediate_size": 1
 CASES: list[tuple[Shape, dict[str, object]]] = [
     (LONG, {}),
     (MIXED, {"use_amp": True, "amp_level": "O2", "use_recompute": True}),
+    (LONG, {"use_recompute": True, "recompute_granularity": "full_attn"}),
+    (LONG, {"use_recompute": True, "no_recompute_layers": 0}),
     (WIDE, {"dp_degree": 2}),
     (WIDE, {"sharding_degree": 2, "sharding_stage": 3}),
     (MIXED, {"mp_degree": 2}),
@@ -44,10 +46,8 @@ def compare(shape: Shape, flags: Mapping[str, object]) -> tuple[MemoryEstimate, 
         config = train_config({"model_name_or_path": folder, "micro_batch_size": shape.batch, "dry_run": True, **flags})
         sizes, parallel = open_model(scratch).config, config.parallel
         layout = choose_layout(sizes, shape.seq_len, parallel, config.batch, None)
-        choice = Choice(layout, parallel.sharding_stage * (layout.sharding > 1), parallel.use_recompute)
-        planned = peak_memory(
-            Workload(sizes.build(), AdamW(config.optimizer), shape.seq_len, False, config.hardware), choice
-        )
+        workload = Workload(sizes.build(), AdamW(config.optimizer), shape.seq_len, False, config.hardware, parallel)
+        planned = peak_memory(workload, Choice.of(layout, parallel))
         command = our_command(shape, folder, folder / "run", split="9,1,0", eval_freq=1, eval_iters=1, **flags)
         with closing(Trainer(command)) as trainer:
             return planned, trainer.peak_bytes()

@@ -1,0 +1,69 @@
+"""What GPUs can do by their data sheets, and the rates that an estimate takes a run to reach."""
+
+from dataclasses import dataclass
+
+from gpt_static.errors import InputError
+
+AMPERE = 8
+SHARE_OF_PEAK = 0.5
+"""Of a published rate, for products and links alike. An assumption, not a measurement."""
+_NETWORK = 25e9
+"""One 200 Gbit/s adapter for each GPU."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    flops: float
+    near: float
+    far: float
+    host: float
+    """Bytes a second in one direction: inside a machine, between machines, and between a GPU and its host."""
+    half_speed_tokens: int
+    """The micro-batch at which matrix products reach half of `flops`."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    memory_gb: int
+    capability: int
+    half_tflops: float
+    """Dense 16-bit products."""
+    fp32_tflops: float
+    """From Ampere on these run as TF32, so this is the dense TF32 rate."""
+    link_gb: float
+    host_gb: float
+    """GB a second in one direction, which is half of what data sheets print: to another GPU, and to the host."""
+
+    def rates(self, *, amp: bool) -> Rates:
+        flops = 1e12 * (self.half_tflops if amp else self.fp32_tflops)
+        peaks = flops, 1e9 * self.link_gb, _NETWORK, 1e9 * self.host_gb
+        flops, near, far, host = (SHARE_OF_PEAK * peak for peak in peaks)
+        return Rates(flops, near, far, host, 256)
+
+
+# The SXM boards, with NVLink. The L40S has PCIe alone.
+GPUS = {
+    "v100-32gb": Gpu(32, 7, 125, 15.7, 150, 16),
+    "a100-40gb": Gpu(40, 8, 312, 156, 300, 32),
+    "a100-80gb": Gpu(80, 8, 312, 156, 300, 32),
+    "l40s": Gpu(48, 8, 362, 183, 32, 32),
+    "h100": Gpu(80, 9, 989, 494, 450, 64),
+    "h200": Gpu(141, 9, 989, 494, 450, 64),
+}
+
+
+def named_gpu(device: str | None) -> Gpu | None:
+    """None for `cpu`, `gpu` or no name, which say nothing of memory or speed."""
+    if device in (None, "cpu", "gpu"):
+        return None
+    if (name := str(device).lower()) not in GPUS:
+        raise InputError(
+            f"--device is {device!r}, but must be one of cpu, gpu, {', '.join(GPUS)}. "
+            "For another GPU, use gpu with --memory_gb."
+        )
+    return GPUS[name]
+
+
+def nominal_rates(*, gpu: bool, amp: bool) -> Rates:
+    """For a device without a name."""
+    return Rates(150e12 if amp else 20e12, 150e9, 12e9, 12e9, 256) if gpu else Rates(100e9, 1e9, 1e9, 1e9, 32)
