@@ -1,4 +1,4 @@
-"""Print this machine's values of fleetrun's --master and --host, given HOST:PORT of the first machine.
+"""Print this machine's values of fleetrun's --master and --host, given IP:PORT of the first machine.
 
 fleetrun serves the meeting only where its own address is that of --master, and waits for ever if that is nowhere.
 """

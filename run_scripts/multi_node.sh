@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # GPT-3 13B on NODES machines of 8 GPUs (an even number; 4 by default). Run it on each, with MASTER set to the first
-# one's HOST:PORT. OUTPUT_DIR must be one folder that they all share. Data parallelism takes the workers that are left.
+# one's IP:PORT. OUTPUT_DIR must be one folder that they all share. Data parallelism takes the workers that are left.
 source "$(dirname "$0")/common.sh"
 
-found=$(python "$(dirname "$0")/find_master.py" "${MASTER:?Set MASTER to HOST:PORT of the first machine}")
+found=$(python "$(dirname "$0")/find_master.py" "${MASTER:?Set MASTER to IP:PORT of the first machine}")
 read -r master host <<<"$found"
 
 fleetrun --master "$master" --host "$host" --nnodes "${NODES:-4}" --nproc_per_node 8 \
