@@ -94,6 +94,7 @@ def test_training_flags_reach_the_command(capsys):
 
 def test_checkpoint_size_is_that_of_a_real_one(capsys, workspace):
     saved = workspace.train(max_steps=1, eval_iters=0).tensors(1)
+    capsys.readouterr()
     answer, _ = planned(capsys, f"--model_name_or_path {workspace.model} --devices 1 --device cpu --memory_gb 8")
     assert answer["checkpoint_bytes"] == sum(each.nbytes for each in saved.values())
 

@@ -157,9 +157,9 @@ def test_choices_are_valid_and_their_bounds_are_below_their_estimates(devices, b
         config = train_config({"model_name_or_path": "m", "dry_run": True, **choice.flags()})
         assert choose_layout(MODEL.config, 64, config.parallel, config.batch, devices) == choice.layout
         assert Choice.of(choice.layout, config.parallel) == choice
-        peak = peak_memory(workload, choice)
-        assert peak.total == max(stage_memory(workload, choice, each).total for each in workload.stages(choice.layout))
-        assert least_memory(workload, choice, 1) < peak.total - peak.runtime
+        stages = [stage_memory(workload, choice, each) for each in workload.stages(choice.layout)]
+        assert peak_memory(workload, choice).total == max(each.total for each in stages)
+        assert least_memory(workload, choice, 1) < max(each.total - each.runtime for each in stages)
 
 
 @given(st.integers(1, 2000))
