@@ -1,13 +1,15 @@
 """What workers inherit from the environment that starts them, and what they do not."""
 
 import os
+import tomllib
 
 import pytest
 
 from gpt_static import machine
 from gpt_static.backend import launcher
+from gpt_static.backend.process import PADDLE_VERSION
 from gpt_static.errors import InputError
-from tests.support.runs import as_arguments, run_command
+from tests.support.runs import ROOT, as_arguments, run_command
 
 STALE = {"POD_IP": "127.0.0.7", "PADDLE_NNODES": "2", "PADDLE_MASTER": "127.0.0.7:1", "PADDLE_WITH_GLOO": "1"}
 PROXIES = {"http_proxy": "http://127.0.0.1:1", "https_proxy": "http://127.0.0.1:2"}
@@ -69,6 +71,12 @@ def test_gpu_memory_is_that_of_the_visible_ones(tmp_path, visible, expected):
     (tmp_path / "nvidia-smi").chmod(0o755)
     with launcher.using({"PATH": str(tmp_path)} | ({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})):
         assert machine.gpu_memories() == [mebibytes << 20 for mebibytes in expected]
+
+
+def test_the_docs_install_the_wheel_that_the_gpu_extra_needs():
+    (wheel,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["gpu"]
+    assert wheel.endswith(f"=={PADDLE_VERSION}")
+    assert f"pip install {wheel} --index-url " in (ROOT / "docs" / "clusters.md").read_text()
 
 
 @pytest.mark.slow

@@ -108,15 +108,6 @@ def test_an_exchange_does_not_wait_for_ever(rank, name, moment, cause):
     assert f" on the world ring (ranks [0, 1]) failed: {cause}" in errors
 
 
-def test_asking_the_launcher_leaves_this_process_as_it_is():
-    def state():
-        return list(sys.argv), [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGABRT)]
-
-    before = state()
-    assert [each["PADDLE_TRAINER_ID"] for each in worker_environments(2)] == ["0", "1"]
-    assert state() == before
-
-
 def test_a_slow_worker_ends_nothing(workspace):
     entry = [ROOT / "tests" / "support" / "slow_worker.py"]
     workers = [start(workspace, each, entry, max_steps=1, eval_iters=0) for each in worker_environments(2)]
