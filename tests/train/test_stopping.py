@@ -2,6 +2,7 @@
 
 import json
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt_static.train.hooks import Request
+from gpt_static.train.workers import launch as launcher
 from gpt_static.train.workers.signals import STOP_SIGNALS, StopSignals
 from gpt_static.train.workers.stopping import Reasons
 from tests.support.layouts import launch
@@ -33,6 +35,20 @@ def test_a_run_out_of_time_saves_and_the_same_command_goes_on(workspace, capsys)
         assert ("Stopped by --exit_duration_in_mins" in capsys.readouterr().out) == (step < 3)
     assert run.column("loss") == whole.column("loss") and run.column("loss", "test") == whole.column("loss", "test")
     assert len(workspace.train("ample", exit_duration_in_mins=60).column("step")) == 4
+
+
+def test_a_restart_gets_only_the_time_that_is_left(workspace, monkeypatch):
+    clock, given = [0.0], []
+
+    def run_workers(config, *_):
+        given.append(config.loop.exit_duration_in_mins)
+        clock[0] += 240
+        return 0, int(len(given) < 4)
+
+    monkeypatch.setattr(launcher, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(launcher, "_run_workers", run_workers)
+    workspace.train(max_restarts=3, exit_duration_in_mins=10)
+    assert given == [10, 6, 2, 1e-6]
 
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1])

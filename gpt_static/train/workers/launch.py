@@ -23,7 +23,7 @@ _PR_SET_PDEATHSIG = 1
 
 def launch(config: TrainConfig, environments: Callable[[], list[dict[str, str]]]) -> None:
     """`environments` gives one for each worker, and is asked anew at each restart."""
-    workers = len(environments())
+    workers, started, minutes = len(environments()), time.monotonic(), config.loop.exit_duration_in_mins
     with untuned_environment():
         start_paddle()
     from gpt_static.backend.device import gpu_count, open_device
@@ -45,6 +45,9 @@ def launch(config: TrainConfig, environments: Callable[[], list[dict[str, str]]]
             print(f"gpt-static: Worker {rank} {ending}. Restart {restart} of {restarts}.", file=sys.stderr)
             if saved_steps(config.files.output_dir):
                 config = replace(config, files=replace(config.files, resume="auto"))
+            if minutes:  # The clock does not start again. With no time left, the workers still take a step and save.
+                left = max(minutes - (time.monotonic() - started) / 60, 1e-6)
+                config = replace(config, loop=replace(config.loop, exit_duration_in_mins=left))
 
 
 def _run_workers(config: TrainConfig, environments: list[dict[str, str]], signals: StopSignals) -> tuple[int, int]:
