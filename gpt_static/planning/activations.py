@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+from gpt_static.model.head_runs import run_lengths
 from gpt_static.parallel.schedule import most_waiting
 from gpt_static.planning.workload import Choice, Stage, Workload
 
@@ -35,7 +36,9 @@ class Activations:
         again = self._layer if self.choice.granularity == "full" else self._layer - self._recomputed_layer
         block = again * any(self.choice.recomputed(stage)) + 2 * self._whole_stream + max(passing, scores)
         block += self._weight_copies(stage.block)
-        return max(block, self._weight_copies(stage.words) if stage.index == 0 else 0)
+        # Without the CPU's fusions, the lookup's gradient is a whole table before it is added.
+        table = max(self._weight_copies(stage.words), 4 * stage.words * (not work.fused))
+        return max(block, table if stage.index == 0 else 0)
 
     @property
     def in_flight(self) -> int:
@@ -54,13 +57,14 @@ class Activations:
             return 0
         work, choice = self.workload, self.choice
         in_runs = work.fused and choice.layout.mp == 1 and choice.sharding_level < 2
-        run = self._logits // self._tokens * min(self._tokens, FUSED_HEAD_ROWS) * work.compute_bytes // 4
-        logits = run if in_runs else 2 * self._logits
+        logits = (
+            self._columns * min(self._tokens, FUSED_HEAD_ROWS) * work.compute_bytes if in_runs else 2 * self._logits
+        )
         return 3 * self._whole_stream + logits + self._weight_copies(self.stage.words)
 
     @property
     def evaluation(self) -> int:
-        """It keeps nothing, but has all the logits and their softmax at once."""
+        """It keeps nothing, but has the logits and their softmax at once."""
         return 2 * self._whole_stream + 2 * self._logits * self.stage.is_last
 
     @property
@@ -87,8 +91,14 @@ class Activations:
         return self._tokens * self.workload.model.config.hidden_size * self.workload.storage_bytes
 
     @property
+    def _columns(self) -> int:
+        return -(-self.workload.model.config.vocab_size // self.choice.layout.mp)
+
+    @property
     def _logits(self) -> int:
-        return 4 * self._tokens * -(-self.workload.model.config.vocab_size // self.choice.layout.mp)
+        """Those that exist in fp32 at one time."""
+        rows = self._tokens if self.workload.compute_bytes == 4 else run_lengths(self._tokens, self._columns)[0]
+        return 4 * rows * self._columns
 
     @property
     def _scores(self) -> int:
@@ -144,7 +154,7 @@ class Activations:
         weights = size * work.compute_bytes * (choice.sharding_level == 3)
         if choice.sharding_level >= 2:  # Each gradient, their concatenation, and its shard.
             return weights + 8 * size + 4 * size // choice.layout.sharding
-        return weights + (0 if work.fused else 4 * size)
+        return weights + (0 if work.fused or work.gpu else 4 * size)
 
 
 @lru_cache(maxsize=1024)

@@ -8,11 +8,7 @@ from typing import NamedTuple
 
 from gpt_static.backend.backward import Tape
 from gpt_static.backend.graph import Value
-
-ROW_UNIT = 256
-"""A run is a multiple of this. Each one streams the table and its gradient, which fewer rows would not pay for."""
-_FEWEST_RUNS = 3  # A run's fp32 logits and softmax then take less room than all logits would in fp32.
-_MOST_LOGITS = 1 << 27
+from gpt_static.model.head_runs import run_lengths
 
 
 class Projection(NamedTuple):
@@ -21,12 +17,6 @@ class Projection(NamedTuple):
     x: Value
     table: str
     runs: list[int]
-
-
-def run_lengths(tokens: int, columns: int) -> list[int]:
-    runs = max(_FEWEST_RUNS, -(-tokens * columns // _MOST_LOGITS))
-    rows = -(-tokens // (runs * ROW_UNIT)) * ROW_UNIT
-    return [min(rows, tokens - first) for first in range(0, tokens, rows)]
 
 
 def projection(head: Tape) -> Projection | None:

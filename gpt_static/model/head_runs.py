@@ -1,0 +1,12 @@
+"""The runs of tokens in which a 16-bit head makes its fp32 logits. Programs and plans both follow them."""
+
+ROW_UNIT = 256
+"""A run is a multiple of this. Each one streams the table and its gradient, which fewer rows would not pay for."""
+_FEWEST_RUNS = 3  # A run's fp32 logits and softmax then take less room than all logits would in fp32.
+_MOST_LOGITS = 1 << 27
+
+
+def run_lengths(tokens: int, columns: int) -> list[int]:
+    runs = max(_FEWEST_RUNS, -(-tokens * columns // _MOST_LOGITS))
+    rows = -(-tokens // (runs * ROW_UNIT)) * ROW_UNIT
+    return [min(rows, tokens - first) for first in range(0, tokens, rows)]
