@@ -14,6 +14,7 @@ from gpt_static.config.layout import Layout
 from gpt_static.config.train import DeviceOptions, OptimizerOptions, ParallelOptions
 from gpt_static.data.batches import make_batch
 from gpt_static.errors import InputError
+from gpt_static.model import head_runs
 from gpt_static.model.families.llama import Llama
 from gpt_static.model.families.qwen2 import Qwen2
 from gpt_static.model.table import RandomWeights
@@ -21,7 +22,6 @@ from gpt_static.optim.adamw import AdamW
 from gpt_static.parallel.layers import Layers
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
-from gpt_static.program import head
 from gpt_static.program.engine import Engine, StepSettings
 from gpt_static.program.placement import Placement
 from gpt_static.program.step import evaluation_step, training_step
@@ -121,7 +121,7 @@ def test_a_head_in_runs_gives_the_losses_and_gradients_of_a_whole_one(monkeypatc
         monkeypatch.setattr(fusion, "fuse", lambda program: None)
     model = replace(SMALL, tie_word_embeddings=tied).build()
     whole = one_step(model, "O2")
-    monkeypatch.setattr(head, "ROW_UNIT", 10)
+    monkeypatch.setattr(head_runs, "ROW_UNIT", 10)
     in_runs = one_step(model, "O2")
     name = '"custom_op.vocabulary_head_"' if cpu_rewrites else '"pd_op.cross_entropy_with_softmax"'
     assert (whole[0].count(name), in_runs[0].count(name)) == (1, 3)
