@@ -33,6 +33,7 @@ class Gpu:
     link_gb: float
     host_gb: float
     """GB a second in one direction, which is half of what data sheets print: to another GPU, and to the host."""
+    largest_flash_head: int = 256
 
     def rates(self, *, amp: bool) -> Rates:
         flops = 1e12 * (self.half_tflops if amp else self.fp32_tflops)
@@ -46,7 +47,7 @@ GPUS = {
     "v100-32gb": Gpu(32, 7, 125, 15.7, 150, 16),
     "a100-40gb": Gpu(40, 8, 312, 156, 300, 32),
     "a100-80gb": Gpu(80, 8, 312, 156, 300, 32),
-    "l40s": Gpu(48, 8, 362, 183, 32, 32),
+    "l40s": Gpu(48, 8, 362, 183, 32, 32, largest_flash_head=192),
     "h100": Gpu(80, 9, 989, 494, 450, 64),
     "h200": Gpu(141, 9, 989, 494, 450, 64),
 }

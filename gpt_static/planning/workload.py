@@ -153,7 +153,8 @@ class Workload:
     def flash(self) -> bool:
         """As `Device.has_flash_attention`. A GPU without a name has compute capability 8.0."""
         size, is_recent = self.model.config.head_size, self.named is None or self.named.capability >= AMPERE
-        return (is_recent and self.hardware.use_amp and size <= 256 and size % 8 == 0) if self.gpu else self.fused
+        largest = self.named.largest_flash_head if self.named else 256
+        return (is_recent and self.hardware.use_amp and size <= largest and size % 8 == 0) if self.gpu else self.fused
 
     def matrix_copies(self, stage: Stage) -> tuple[int, int]:
         """The elements of the stage's matrices that programs read in fp32, and those that they read in 16 bits."""
