@@ -1,5 +1,6 @@
 """The commands, as functions. Each takes its command's flags as keyword arguments."""
 
+import signal
 from collections.abc import Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,13 @@ def pretrain(**flags: Any) -> None:
     from gpt_static.config.train import train_config
     from gpt_static.train.start import train
 
-    train(train_config(flags))
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        train(train_config(flags))
+    finally:
+        # A run that a signal stopped leaves SIGTERM ignored, as suits a process that is about to exit.
+        if signal.getsignal(signal.SIGTERM) != handler:
+            signal.signal(signal.SIGTERM, handler)
 
 
 def convert_checkpoint(source: str | PathLike[str], destination: str | PathLike[str], **flags: Any) -> None:

@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from gpt_static.cli import convert, demo, evaluate, generate, inspect, plan, prepare, selfcheck, train
+from gpt_static.console import outliving_console
 from gpt_static.errors import InputError, RunError, StoppedError
 
 COMMANDS = {
@@ -43,10 +44,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(str(error), 2)
     except StoppedError as stop:
         if str(stop):
-            print(f"gpt-static: {stop}", file=sys.stderr)
+            _say(str(stop))
         sys.exit(stop.status)
     except (RunError, OSError) as error:
         _fail(str(error), 1)
+    except MemoryError as error:
+        detail = " ".join(str(error).split())[-300:]
+        advice = "Free some, or ask for less: `gpt-static plan` shows which training runs fit."
+        _fail(f"Out of memory{f' ({detail})' if detail else ''}. {advice}", 1)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
     sys.exit(0)
@@ -65,5 +70,10 @@ def _dispatch(arguments: Sequence[str] | None) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"gpt-static: error: {message}", file=sys.stderr)
+    _say(f"error: {message}")
     sys.exit(status)
+
+
+@outliving_console()
+def _say(message: str) -> None:
+    print(f"gpt-static: {message}", file=sys.stderr, flush=True)

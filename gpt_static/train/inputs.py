@@ -38,6 +38,8 @@ class RunInputs:
     stream: SampleStream
     tokenizer: TokenizerSpec | None
     profiler: ProfilerOptions | None
+    total_samples: int | None = None
+    """What --num_train_epochs asks for."""
 
     @property
     def seq_len(self) -> int:
@@ -89,9 +91,11 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
     weights = parse_split(config.files.split)
     shares = ",".join(f"{weight / sum(weights):.9g}" for weight in weights)
     splits = data.split(weights, seq_len, config.loop.seed)
+    total_samples = None
     if epochs := config.loop.num_train_epochs:
         assert splits.train is not None
-        steps = math.ceil(Fraction(str(epochs)) * splits.train.samples_per_epoch / layout.global_batch_size)
+        total_samples = math.ceil(Fraction(str(epochs)) * splits.train.samples_per_epoch)
+        steps = -(-total_samples // layout.global_batch_size)
         config = replace(config, loop=replace(config.loop, max_steps=steps, num_train_epochs=None))
     return RunInputs(
         config,
@@ -105,6 +109,7 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
         SampleStream(data.fingerprint, shares, seq_len, config.loop.seed),
         _tokenizer(config, data, origin),
         _profiler(config),
+        total_samples,
     )
 
 

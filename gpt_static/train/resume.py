@@ -68,6 +68,16 @@ def find_resume_point(inputs: RunInputs, verify: Callable[[NativeCheckpoint], No
     return ResumePoint()
 
 
+def going_on(inputs: RunInputs, point: ResumePoint) -> RunInputs:
+    """With the steps that --num_train_epochs leaves: the steps so far may have had another batch size."""
+    progress = point.checkpoint and point.checkpoint.manifest.progress
+    if inputs.total_samples is None or not progress:
+        return inputs
+    left = max(0, inputs.total_samples - progress.consumed_samples)
+    loop = dataclasses.replace(inputs.config.loop, max_steps=progress.step - (-left // inputs.layout.global_batch_size))
+    return dataclasses.replace(inputs, config=dataclasses.replace(inputs.config, loop=loop))
+
+
 def _open(folder: Path, inputs: RunInputs) -> NativeCheckpoint:
     if not is_native(folder):
         raise InputError(f"{folder} is not a gpt-static checkpoint: it has no manifest.")
@@ -100,7 +110,7 @@ def _check_fit(checkpoint: NativeCheckpoint, inputs: RunInputs) -> None:
     changes = [f"{labels.get(key, key)} was {then[key]} and is now {now[key]}" for key in differing]
     if changes:
         raise InputError(f"Cannot resume from {folder}: {'; '.join(changes)}. Change it back, or {_ELSEWHERE}.")
-    if progress.step > inputs.config.loop.max_steps:
+    if inputs.total_samples is None and progress.step > inputs.config.loop.max_steps:
         raise InputError(
             f"{folder} is at step {progress.step}, past --max_steps {inputs.config.loop.max_steps}. "
             f"Raise that, or {_ELSEWHERE}."

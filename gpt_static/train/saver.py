@@ -3,7 +3,7 @@
 import mmap
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,15 +17,21 @@ from gpt_static.backend.peers import Peers
 from gpt_static.checkpoint import native
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
+from gpt_static.checkpoint.tensors import Piece
 from gpt_static.errors import RunError
 from gpt_static.files import sync, unused_name, write_json
 from gpt_static.machine import free_memory
 from gpt_static.program.state import State
+from gpt_static.train import rotation
 from gpt_static.train.inputs import RunInputs
 from gpt_static.train.workers.patience import patiently
 
 STAGING, _REMOVING = ".checkpoint.partial", ".checkpoint.removing"
-_DONE, _WRITING, _FAILED = range(3)
+_DONE, _WRITING, _FAILED, _NOT_FINITE = range(4)
+
+
+class _NotFiniteError(ArithmeticError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,15 @@ class Saver:
         self._output_dir = inputs.config.files.output_dir
         self._staging = self._output_dir / STAGING
         self._passed_over = set(passed_over)
+        self._unproven: dict[int, int] = {}
+        self._updates, self._newest = 0, 0
         self._writer = ThreadPoolExecutor(1)
         self._pending: _Pending | None = None
         self._room: Future[NDArray[np.float32] | None] | None = None
+
+    def doubt(self, progress: Progress) -> None:
+        """The checkpoint that the run has resumed from has yet to be proven too."""
+        self._unproven[progress.step], self._newest = progress.updates, progress.step
 
     def make_room(self) -> None:
         """Get the memory for a copy of the state ready, beside training: its first use costs more than the copying."""
@@ -68,7 +80,9 @@ class Saver:
         pieces = self._state.pieces(room if background else None, with_state=self._with_state)
         snapshot = list(pieces) if background else pieces
         self._pending = _Pending(
-            progress, callbacks, self._writer.submit(native.write_pieces, self._staging, self._peers.rank, snapshot)
+            progress,
+            callbacks,
+            self._writer.submit(native.write_pieces, self._staging, self._peers.rank, _finite(snapshot)),
         )
         if not background:
             self.finish()
@@ -84,11 +98,14 @@ class Saver:
         if self._pending is None:
             return
         progress, callbacks, writing = self._pending.progress, self._pending.callbacks, self._pending.writing
-        states = self._peers.share(_WRITING if not writing.done() else _FAILED if writing.exception() else _DONE)
+        states = self._peers.share(_state(writing))
         if _WRITING in states:
             return
         self._pending = None
         folder = checkpoint_folder(self._output_dir, progress.step)
+        if _NOT_FINITE in states:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            raise RunError(f"The state after step {progress.step} is not finite, so it is not saved. {self.fallback()}")
         if _FAILED in states:
             shutil.rmtree(self._staging, ignore_errors=True)
             cause = writing.exception() or f"the write failed on rank {states.index(_FAILED)}"
@@ -96,8 +113,31 @@ class Saver:
                 f"Cannot save {folder}: {cause}. Earlier checkpoints are intact. "
                 "Make room or mend the disk, and run the same command again."
             )
+        self._newest = progress.step
+        self._unproven = rotation.still_unproven(self._unproven | {progress.step: progress.updates}, self._updates)
         self._on_first(f"finishing {folder}", partial(self._publish, folder, progress, callbacks))
         self._on_save(folder)
+
+    def prove(self, updates: int) -> None:
+        """Checkpoints from before this many updates can be trained on, so older ones may go."""
+        before, self._updates = self._unproven, updates
+        self._unproven = rotation.still_unproven(before, updates)
+        if self._unproven != before and self._inputs.config.loop.save_total_limit:
+            self._on_first("removing old checkpoints", self._remove_old)
+
+    @property
+    def awaits_proof(self) -> bool:
+        """Whether old checkpoints may be waiting for the newest to be proven."""
+        return bool(self._unproven and self._inputs.config.loop.save_total_limit)
+
+    def fallback(self) -> str:
+        """What to do when the run has diverged."""
+        good = [step for step in self._kept() if step not in self._unproven]
+        if not good:
+            return "There is no earlier checkpoint that is known to be good. Start again with a lower --max_lr."
+        folder = checkpoint_folder(self._output_dir, good[-1])
+        fix = "Go on from it with --resume, another --output_dir and a lower --max_lr."
+        return f"The last good checkpoint is {folder}. {fix}"
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -124,14 +164,31 @@ class Saver:
             self._passed_over.discard(progress.step)
         self._staging.rename(folder)
         sync(self._output_dir)
-        self._remove_old(progress.step)
+        self._remove_old()
 
-    def _remove_old(self, newest: int) -> None:
-        limit = self._inputs.config.loop.save_total_limit
-        steps = [step for step in saved_steps(self._output_dir) if step <= newest and step not in self._passed_over]
-        for step in steps[:-limit] if limit else ():
+    def _kept(self) -> list[int]:
+        return [step for step in saved_steps(self._output_dir) if step not in self._passed_over]
+
+    def _remove_old(self) -> None:
+        steps = [step for step in self._kept() if step <= self._newest]
+        for step in rotation.surplus(steps, self._unproven, self._inputs.config.loop.save_total_limit):
             # Under another name first, so that a kill leaves no half of a checkpoint behind.
             shutil.rmtree(checkpoint_folder(self._output_dir, step).rename(self._output_dir / _REMOVING))
+
+
+def _finite(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    for piece in pieces:
+        # Two passes that need no memory. Both give NaN if there is one.
+        if not (np.isfinite(piece.values.min()) and np.isfinite(piece.values.max())):
+            raise _NotFiniteError(piece.name)
+        yield piece
+
+
+def _state(writing: Future[None]) -> int:
+    if not writing.done():
+        return _WRITING
+    error = writing.exception()
+    return _DONE if error is None else _NOT_FINITE if isinstance(error, _NotFiniteError) else _FAILED
 
 
 def _touched(size: int) -> NDArray[np.float32] | None:

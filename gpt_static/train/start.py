@@ -13,17 +13,19 @@ import filelock
 from gpt_static.backend import launcher
 from gpt_static.backend.process import start_paddle
 from gpt_static.config.train import TrainConfig
-from gpt_static.errors import InputError, RunError
+from gpt_static.console import outliving_console
+from gpt_static.errors import InputError, RunError, warn
 from gpt_static.interchange.origin import Origin
 from gpt_static.train.inputs import RunInputs, open_inputs, open_origin
 from gpt_static.train.report.dashboards import check_installed
-from gpt_static.train.resume import find_resume_point
+from gpt_static.train.resume import find_resume_point, going_on
 from gpt_static.train.workers import slurm
 from gpt_static.train.workers.launch import launch
 
 _WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES)
 
 
+@outliving_console()
 def train(config: TrainConfig) -> None:
     """Run as a worker of `fleetrun` or a task of `srun`. Without a launcher, start as many as the degrees ask for."""
     started = time.monotonic()
@@ -56,6 +58,8 @@ def _run(config: TrainConfig, workers: int | None, started: float) -> None:
     inputs = prepare() if workers is None else None
     if inputs and (inputs.layout.workers > 1 or config.loop.max_restarts):
         _check_reachable(inputs)
+        if config.loop.save_only_model and config.loop.max_restarts:
+            warn("With --save_only_model, --max_restarts helps only until the first save: no run can resume from one.")
         with _sole_use(output_dir):
             pass  # The first worker will hold it.
         launch(inputs.config, partial(launcher.worker_environments, inputs.layout.workers))
@@ -75,7 +79,7 @@ def _run(config: TrainConfig, workers: int | None, started: float) -> None:
 def _prepare(config: TrainConfig, workers: int | None, origin: Origin) -> RunInputs:
     check_installed(config.loop.report_to)
     inputs = open_inputs(config, workers, origin)
-    find_resume_point(inputs)
+    inputs = going_on(inputs, find_resume_point(inputs))
     _make_folder(config.files.output_dir)
     return inputs
 

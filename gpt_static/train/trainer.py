@@ -26,17 +26,18 @@ from gpt_static.train.learning_rate import learning_rate
 from gpt_static.train.loss_scale import LossScaler
 from gpt_static.train.records import Pace, TrainRecord
 from gpt_static.train.report.console import Console
-from gpt_static.train.report.metrics import Metrics
+from gpt_static.train.report.metrics import METRICS, Metrics
 from gpt_static.train.report.profiling import Profiler
 from gpt_static.train.report.run_config import resolved_flags, save_run_config
 from gpt_static.train.report.summary import describe_run
-from gpt_static.train.resume import find_resume_point
+from gpt_static.train.resume import find_resume_point, going_on
 from gpt_static.train.saver import Saver
 from gpt_static.train.workers.agreement import check_same_inputs, check_shared_folder, verify_together
 from gpt_static.train.workers.patience import patiently
 from gpt_static.train.workers.signals import StopSignals
 from gpt_static.train.workers.stopping import Reasons, Watch
 
+_PROGRAMS = "program_desc"
 TEST_FACTOR = 10
 MAX_SKIPS = 10
 """Skipped updates in a row that end a run. Those that a lower loss scale may cure do not count."""
@@ -46,25 +47,29 @@ class Trainer:
     def __init__(self, inputs: RunInputs, peers: Peers, resources: ExitStack, started: float | None = None) -> None:
         """`started` is when the run began, by `time.monotonic`, if that was earlier."""
         config, device, output_dir = inputs.config, peers.device, inputs.config.files.output_dir
-        self._inputs, self._peers, self._options = inputs, peers, config.loop
         strategy = make_strategy(inputs.layout, config.parallel, config.hardware, device)
         rings = Topology(strategy.layout, strategy.overlap).rings(join(strategy.fleet))
         signals = resources.enter_context(StopSignals())
-        self._watch = Watch(signals, started or time.monotonic(), config.loop.exit_duration_in_mins)
+        self._watch = Watch(
+            signals, started or time.monotonic(), config.loop.exit_duration_in_mins, self._has_lost_folder
+        )
         self._noted, self._all_ready = Reasons(), False
         check_same_inputs(inputs, peers)
         check_shared_folder(output_dir, peers)
         resume = find_resume_point(inputs, partial(verify_together, peers))
+        inputs = going_on(inputs, resume)
+        config = inputs.config
+        self._inputs, self._peers, self._options = inputs, peers, config.loop
         peers.connect(rings.shared())
         placement = Placement(inputs.model, inputs.optimizer, inputs.seq_len, strategy, rings, device)
         self.engine = Engine(placement, config.loop.seed)
-        feeder = Feeder(inputs, rings.replica, peers)
+        self._feeder = feeder = Feeder(inputs, rings.replica, peers)
         self._evaluator = Evaluator(inputs, self.engine, feeder, peers)
         self._scaler, self._skips = LossScaler.of(strategy), 0
         self._token_flops = inputs.model.token_flops(inputs.seq_len)
 
         self._console = Console(silent=not peers.is_first, logging_freq=config.loop.logging_freq, workers=peers.size)
-        for line in describe_run(inputs, strategy, device):
+        for line in describe_run(inputs, strategy, device, resume.checkpoint):
             self._console.say(line)
         for warning in inputs.origin.warnings:
             self._console.warn(warning)
@@ -81,20 +86,24 @@ class Trainer:
 
         saver = Saver(inputs, self.engine.state, peers, self._hooks.saved, list(resume.passed_over))
         self.saver = resources.enter_context(closing(saver))
+        if resume.checkpoint:
+            saver.doubt(self.progress)
         self._profiler = Profiler(inputs.profiler, output_dir, peers.rank, device, self._console)
         self._metrics = patiently(peers, "reading the run's metrics", partial(self._open_records, resources))
         self._hooks.add_reports([self._console, *filter(None, [self._metrics]), self._profiler])
 
     def train(self) -> None:
         options, saves = self._options, not self._options.check_accuracy
-        reasons = Reasons()
+        reasons, skipped = Reasons(), True
         with self._console.progress(self.progress.step, options.max_steps):
             while self.progress.step < options.max_steps and not reasons.stops:
                 step = self.progress.step + 1
                 if saves and step % options.save_steps == 0 and step < options.max_steps:
                     self.saver.make_room()
                 self._profiler.before(step)
-                self._hooks.stepped(self.advance())
+                self._hooks.stepped(record := self.advance())
+                skipped = bool(record.skipped)
+                self.saver.prove(self.progress.updates)
                 if step % options.eval_freq == 0:
                     self._evaluate("valid", options.eval_iters)
                 reasons = self._agree()
@@ -102,6 +111,13 @@ class Trainer:
                     self._save()
                 self.saver.poll()
             self.saver.finish()
+        if self.saver.awaits_proof and not skipped:
+            self._prove_last()
+        if reasons.lost_folder:
+            raise RunError(
+                f"--output_dir {self._inputs.config.files.output_dir} was removed or moved during the run. "
+                + (f"The state after step {step} is saved there, and the same command goes on." if saves else "")
+            )
         if reasons.signal:
             message = f"Stopped by {signal.Signals(reasons.signal).name} after step {step}. The same command goes on."
             raise StoppedError(reasons.signal, message if self._peers.is_first else "")
@@ -117,9 +133,10 @@ class Trainer:
         inputs, before, samples = self._inputs, self.progress, self._inputs.splits.train
         assert samples is not None
         if self._skips >= MAX_SKIPS:
+            self.saver.finish()
             raise RunError(
                 f"The loss or a gradient was not finite for {MAX_SKIPS} steps in a row, up to step {before.step}. "
-                "Those updates were skipped. Resume from an earlier checkpoint with a lower --max_lr."
+                f"Those updates were skipped. {self.saver.fallback()}"
             )
         started, step, size = time.perf_counter(), before.step + 1, inputs.layout.global_batch_size
         batch = self._batches.take(all_ready=self._all_ready)
@@ -148,6 +165,23 @@ class Trainer:
         pace = Pace(epoch, position // size, tokens, read - started, seconds)
         outcome = scale, report.skipped or None
         return TrainRecord(step, report.loss, rate, report.grad_norm, *counts, pace, *outcome, extras={**report.terms})
+
+    def _prove_last(self) -> None:
+        """No update follows the last checkpoint, so a forward pass must show that it is good."""
+        assert self._inputs.splits.train is not None
+        batch = self._feeder.batch(
+            self._inputs.splits.train, self.progress.consumed_samples - self._inputs.layout.global_batch_size
+        )
+        with self._peers.watching("checking the last checkpoint"):
+            diverged = self.engine.evaluate(batch).skipped
+        if diverged:
+            raise RunError(f"The weights after step {self.progress.step} give no finite loss. {self.saver.fallback()}")
+        self.saver.prove(self.progress.updates + 1)
+
+    def _has_lost_folder(self) -> bool:
+        """A save would make the folder anew, so this looks for what else was in it."""
+        folder = self._inputs.config.files.output_dir
+        return self._peers.is_first and not ((folder / _PROGRAMS).exists() or (folder / METRICS).exists())
 
     def _note(self) -> tuple[int, int, int]:
         return self._peers.device.peak_memory() >> 20, self._watch.reasons().number, self._batches.is_ready
@@ -201,7 +235,7 @@ class Trainer:
 
 
 def _write_programs(engine: Engine, output_dir: Path, rank: int) -> None:
-    folder = output_dir / "program_desc"
+    folder = output_dir / _PROGRAMS
     folder.mkdir(exist_ok=True)
     for name, text in engine.describe().items():
         (folder / f"{name}.txt.{rank}").write_text(text)

@@ -16,7 +16,9 @@ from gpt_static.train.workers.stopping import Reasons
 from tests.support.layouts import launch
 from tests.support.runs import ROOT
 
-REASONS = st.builds(Reasons, st.sampled_from([0, *STOP_SIGNALS]), st.booleans(), st.integers(0, 3).map(Request))
+REASONS = st.builds(
+    Reasons, st.sampled_from([0, *STOP_SIGNALS]), st.booleans(), st.integers(0, 3).map(Request), st.booleans()
+)
 
 
 @given(st.lists(REASONS, min_size=1))
@@ -24,6 +26,7 @@ def test_any_workers_reason_holds_for_all(each):
     joint = Reasons.of_all(int(np.float32(own.number)) for own in each)
     assert joint.signal == max(own.signal for own in each)
     assert joint.out_of_time == any(own.out_of_time for own in each)
+    assert joint.lost_folder == any(own.lost_folder for own in each)
     assert [kind in joint.asked for kind in Request] == [any(kind in own.asked for own in each) for kind in Request]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gpt_static.backend import kernels
 from gpt_static.backend.device import Device
 from gpt_static.backend.process import thread_count
+from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.config.train import DeviceOptions, LoopOptions, OptimizerOptions, ParallelOptions, TrainConfig
 from gpt_static.model.table import Model
 from gpt_static.optim.optimizer import OWN_FLAGS
@@ -12,8 +13,10 @@ from gpt_static.parallel.strategy import Strategy
 from gpt_static.train.inputs import RunInputs
 
 
-def describe_run(inputs: RunInputs, strategy: Strategy, device: Device) -> Iterator[str]:
-    yield describe_model(inputs.model, inputs.origin.description)
+def describe_run(
+    inputs: RunInputs, strategy: Strategy, device: Device, resumed: NativeCheckpoint | None
+) -> Iterator[str]:
+    yield describe_model(inputs.model, f"the checkpoint {resumed.folder}" if resumed else inputs.origin.description)
     data, seq_len = inputs.data, inputs.seq_len
     yield f"Data: {data.tokens:,} tokens in {data.documents:,} document(s), in samples of {seq_len}"
     for name in ("train", "valid", "test"):

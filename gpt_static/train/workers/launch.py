@@ -40,8 +40,9 @@ def launch(config: TrainConfig, environments: Callable[[], list[dict[str, str]]]
             if signals.number or status - 128 in STOP_SIGNALS:
                 raise StoppedError(signals.number or status - 128, "")
             ending = f"exited with status {status}" if status > 0 else f"was ended by {signal.Signals(-status).name}"
+            hint = " If nobody killed it, the system likely ran out of memory." if status == -signal.SIGKILL else ""
             if status == 2 or restart > restarts:
-                raise (InputError if status == 2 else RunError)(f"Worker {rank} {ending}.")
+                raise (InputError if status == 2 else RunError)(f"Worker {rank} {ending}.{hint}")
             print(f"gpt-static: Worker {rank} {ending}. Restart {restart} of {restarts}.", file=sys.stderr)
             if saved_steps(config.files.output_dir):
                 config = replace(config, files=replace(config.files, resume="auto"))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,31 +17,34 @@ class Reasons:
     signal: int = 0
     out_of_time: bool = False
     asked: Request = _NOTHING
+    lost_folder: bool = False
 
     @property
     def stops(self) -> bool:
-        return bool(self.signal) or self.out_of_time or Request.STOP in self.asked
+        return bool(self.signal) or self.out_of_time or self.lost_folder or Request.STOP in self.asked
 
     @property
     def number(self) -> int:
-        return (self.signal << 1 | self.out_of_time) << len(Request) | self.asked.value
+        return (self.signal << 2 | self.lost_folder << 1 | self.out_of_time) << len(Request) | self.asked.value
 
     @classmethod
     def of_all(cls, numbers: Iterable[int]) -> Self:
         """What any worker has had or asked for, from each one's `number`."""
-        signal, out_of_time, asked = 0, False, _NOTHING
+        signal, flags, asked = 0, 0, _NOTHING
         for number in numbers:
             rest, own = divmod(number, 1 << len(Request))
-            signal, out_of_time, asked = max(signal, rest >> 1), out_of_time or bool(rest & 1), asked | Request(own)
-        return cls(signal, out_of_time, asked)
+            signal, flags, asked = max(signal, rest >> 2), flags | rest, asked | Request(own)
+        return cls(signal, bool(flags & 1), asked, bool(flags & 2))
 
 
 class Watch:
-    """This worker's signals and clock. `started` is a reading of `time.monotonic`."""
+    """This worker's signals, clock and output folder. `started` is a reading of `time.monotonic`."""
 
-    def __init__(self, signals: StopSignals, started: float, minutes: float | None) -> None:
-        self._signals = signals
+    def __init__(
+        self, signals: StopSignals, started: float, minutes: float | None, has_lost_folder: Callable[[], bool]
+    ) -> None:
+        self._signals, self._has_lost_folder = signals, has_lost_folder
         self._deadline = math.inf if minutes is None else started + 60 * minutes
 
     def reasons(self, asked: Request = _NOTHING) -> Reasons:
-        return Reasons(self._signals.number, time.monotonic() >= self._deadline, asked)
+        return Reasons(self._signals.number, time.monotonic() >= self._deadline, asked, self._has_lost_folder())
