@@ -20,7 +20,9 @@ class AdamW(Optimizer):
         return "moment1", "moment2"
 
     def scalars(self, update: int) -> Mapping[str, float]:
-        return {"beta1_power": self.options.adam_beta1**update, "beta2_power": self.options.adam_beta2**update}
+        betas = {"beta1_power": self.options.adam_beta1, "beta2_power": self.options.adam_beta2}
+        # A power that fp32 rounded to 1 would make the bias correction divide by zero.
+        return {name: min(beta**update, 1 - 2**-24) for name, beta in betas.items()}
 
     def update(self, shard: "Shard") -> None:
         from gpt_static.backend import ops  # Not at the top: `plan` reads the declaration without Paddle.
