@@ -1,10 +1,12 @@
 """Writes that appear whole or not at all, and JSON reads that name what is wrong."""
 
 import ctypes
+import fcntl
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,14 +34,27 @@ def start_writing_back(stream: IO[bytes]) -> None:
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     """Yield a scratch file that takes the place of `path` if the block ends well, and is removed if not."""
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with ExitStack() as stack:
+        stack.callback(scratch.unlink, missing_ok=True)
         with scratch.open("w+b") as stream:
+            # The lock tells `remove_abandoned` that the writer lives. A second descriptor keeps it until the rename.
+            stack.callback(os.close, os.dup(stream.fileno()))
+            with suppress(OSError):  # Not every file system has locks.
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield stream
         sync(scratch)
         scratch.replace(path)
         sync(path.parent)
-    finally:
-        scratch.unlink(missing_ok=True)
+
+
+def remove_abandoned(folder: Path, names: Iterable[str]) -> None:
+    """Remove the scratch files that killed writers of these files left. One that may be in use stays."""
+    scratch = re.compile(rf"\.({'|'.join(map(re.escape, names))})\.\d+\.partial")
+    with suppress(OSError):
+        for name in filter(scratch.fullmatch, os.listdir(folder)):
+            with suppress(OSError), (folder / name).open("r+b") as stream:
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                (folder / name).unlink()
 
 
 def write_json(path: Path, content: Any) -> None:

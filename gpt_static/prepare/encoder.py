@@ -1,15 +1,19 @@
 """Tokenizing a stream of documents in batches, while the next batch is read and the last one written."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
 from gpt_static.config.prepare import PrepareConfig
+from gpt_static.data.formats.token_files import LongDocument
 from gpt_static.data.store import Ids
 from gpt_static.errors import InputError
+from gpt_static.prepare import long_text
+from gpt_static.prepare.long_text import LongText
+from gpt_static.prepare.pieces import encode_pieces
 from gpt_static.prepare.readers import Document
 from gpt_static.tokenizer.loading import Tokenizer
 
@@ -17,6 +21,7 @@ from gpt_static.tokenizer.loading import Tokenizer
 _BATCH_CHARACTERS = 1 << 21
 _BATCH_DOCUMENTS = 8192
 _BATCHES_AT_ONCE = 4
+_BLOCK_CHARACTERS = 1 << 16
 
 
 class Encoder:
@@ -28,32 +33,83 @@ class Encoder:
         self._tokenizer = tokenizer
         self._ending = np.array([tokenizer.eos_id], np.uint32).data if tokenizer and config.append_eos else None
 
-    def encode(self, documents: Iterator[Document]) -> Generator[list[Ids], None, None]:
+    def encode(self, documents: Iterator[Document]) -> Generator[list[Ids] | LongDocument, None, None]:
+        """A `LongDocument` is tokenized and counted as it is read, which must be before the next is asked for."""
         pending: deque[tuple[int, Future[list[list[Ids]]]]] = deque()
+        long: LongText | None = None
         # A second batch keeps the cores busy while Python hands over the first. --workers must see only one.
         with ThreadPoolExecutor(1 if self._config.workers else 2) as background:
             while True:
-                while len(pending) < _BATCHES_AT_ONCE:
-                    if not (batch := self._next_batch(documents, sum(size for size, _ in pending))):
+                while len(pending) < _BATCHES_AT_ONCE and not long:
+                    batch, long = self._next_batch(documents, sum(size for size, _ in pending))
+                    if not batch:
                         break
                     pending.append((len(batch), background.submit(self._encode_batch, batch)))
-                if not pending:
+                if pending:
+                    yield from self._finished(pending.popleft()[1].result())
+                elif long:
+                    yield from self._encode_long(long)
+                    long = None
+                else:
                     return
-                yield from self._finished(pending.popleft()[1].result())
 
-    def _next_batch(self, documents: Iterator[Document], under_way: int) -> list[Document]:
-        """Never reads past --max_doc_num, so what follows that in the file cannot fail the run."""
+    def _next_batch(self, documents: Iterator[Document], under_way: int) -> tuple[list[str | Ids], LongText | None]:
+        """Short documents, and the long one that ends them, if any.
+
+        Never reads past --max_doc_num, so what follows that in the file cannot fail the run.
+        """
         limit = self._config.max_doc_num
         room = _BATCH_DOCUMENTS if limit is None else min(_BATCH_DOCUMENTS, limit - self.documents - under_way)
-        batch, characters = [], 0
+        batch: list[str | Ids] = []
+        characters = 0
         for document in islice(documents, room):
+            if isinstance(document, LongText):
+                return batch, document
+            if len(document) >= long_text.LONG_CHARACTERS and isinstance(document, str):
+                return batch, LongText(_blocks(document))
             batch.append(document)
             characters += len(document)
             if characters >= _BATCH_CHARACTERS:
                 break
-        return batch
+        return batch, None
 
-    def _encode_batch(self, batch: list[Document]) -> list[list[Ids]]:
+    def _encode_long(self, text: LongText) -> Iterator[LongDocument]:
+        sentences = self._long_lines(text) if self._config.split_sentences else self._long_sentence(text.blocks)
+        if (first := next(sentences, None)) is None:
+            self.empty_documents += 1
+            return
+        self.documents += 1
+        yield LongDocument(map(self._counted, self._ended(first, sentences)))
+
+    def _long_sentence(self, blocks: Iterator[str]) -> Iterator[Iterable[Ids]]:
+        """One sentence, or none if the text has no ids."""
+        assert self._tokenizer
+        pieces = filter(len, encode_pieces(blocks, self._tokenizer, self._config.workers))
+        for first in islice(pieces, 1):
+            yield chain([first], pieces)
+
+    def _long_lines(self, text: LongText) -> Iterator[Iterable[Ids]]:
+        unfinished: list[str] = []
+        for run in chain(long_text.joined(text.blocks, _BATCH_CHARACTERS), ["\n"]):
+            first, *others = run.split("\n")
+            unfinished.append(first)
+            if others:  # Only the line that began in an earlier run can be long.
+                yield from self._long_sentence(_blocks("".join(unfinished).strip()))
+                unfinished = [others.pop()]
+                yield from ([ids] for ids in self._encode_texts([line.strip() for line in others]) if len(ids))
+
+    def _ended(self, latest: Iterable[Ids], others: Iterator[Iterable[Ids]]) -> Iterator[Iterable[Ids]]:
+        for sentence in others:
+            yield latest
+            latest = sentence
+        yield latest if self._ending is None else chain(latest, [np.frombuffer(self._ending, np.uint32)])
+
+    def _counted(self, pieces: Iterable[Ids]) -> Iterator[Ids]:
+        for ids in pieces:
+            self.tokens += len(ids)
+            yield ids
+
+    def _encode_batch(self, batch: list[str | Ids]) -> list[list[Ids]]:
         texts = [document for document in batch if isinstance(document, str)]
         if not self._config.split_sentences:
             encoded = self._encode_texts(texts)
@@ -80,3 +136,7 @@ class Encoder:
             self.documents += 1
             self.tokens += sum(map(len, sentences))
             yield sentences
+
+
+def _blocks(text: str) -> Iterator[str]:
+    return (text[start : start + _BLOCK_CHARACTERS] for start in range(0, len(text), _BLOCK_CHARACTERS))

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.formats import dataset
-from gpt_static.data.store import Ids
+from gpt_static.data.formats.token_files import Document
 from gpt_static.errors import InputError, RunError
+from gpt_static.files import remove_abandoned
 from gpt_static.prepare.encoder import Encoder
 from gpt_static.prepare.readers import DocumentReader, Source, find_sources, read_documents
+from gpt_static.prepare.signals import unwinding_on_signals
 from gpt_static.tokenizer.loading import Tokenizer, load_tokenizer
-from gpt_static.tokenizer.spec import SPEC_FILE
+from gpt_static.tokenizer.spec import SPEC_FILE, TOKENIZER_FILES
 from gpt_static.tokenizer.training import train_tokenizer
 
 
@@ -40,6 +42,7 @@ def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareR
     paths = dataset.paths_of(prefix, config.data_impl)
     trained = Path(f"{prefix}_tokenizer") if config.train_tokenizer else None
     outputs = [*paths, *([trained / "tokenizer.json", trained / SPEC_FILE] if trained else [])]
+    _clear_up_after_kills(prefix)
     sources = find_sources(config)
     _refuse_existing(outputs, config)
     if trained and os.path.lexists(trained) and not os.path.isdir(trained):
@@ -48,7 +51,7 @@ def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareR
     reader = DocumentReader(config, tokenizer.vocab_size) if tokenizer else DocumentReader(config)
     encoder = Encoder(config, tokenizer)
 
-    def documents() -> Iterator[list[Ids]]:
+    def documents() -> Iterator[Document]:
         with closing(encoder.encode(reader.read(sources))) as encoded:
             for sentences in encoded:
                 yield sentences
@@ -64,14 +67,21 @@ def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareR
     folder = paths[0].parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        dataset.write(prefix, documents(), tokenizer.spec if tokenizer else None, config.data_impl)
-        if trained and tokenizer:
-            tokenizer.spec.save(trained)
+        with unwinding_on_signals():
+            dataset.write(prefix, documents(), tokenizer.spec if tokenizer else None, config.data_impl)
+            if trained and tokenizer:
+                tokenizer.spec.save(trained)
     except OSError as error:
         kind = RunError if os.path.isdir(folder) and os.access(folder, os.W_OK) else InputError
         raise kind(f"Cannot write to --output_prefix {prefix}: {error.strerror}. Choose another place.") from None
     counts = encoder.documents, encoder.tokens, encoder.empty_documents
     return PrepareResult(*counts, paths, reader.skipped_lines, reader.first_skipped, trained)
+
+
+def _clear_up_after_kills(prefix: str) -> None:
+    paths = (*dataset.paths_of(prefix, "npy"), *dataset.paths_of(prefix, "mmap"))
+    remove_abandoned(paths[0].parent, [path.name for path in paths])
+    remove_abandoned(Path(f"{prefix}_tokenizer"), [SPEC_FILE, *TOKENIZER_FILES])
 
 
 def _refuse_existing(paths: Iterable[Path], config: PrepareConfig) -> None:

@@ -1,10 +1,10 @@
 """From input files to each document's text or ids."""
 
-import io
 import re
 import reprlib
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.store import Ids
 from gpt_static.errors import InputError
 from gpt_static.prepare import json_records, text_file
+from gpt_static.prepare.blank_runs import with_blank_limit
 from gpt_static.prepare.containers import Member, files_in, open_file
 from gpt_static.prepare.listing import list_files
+from gpt_static.prepare.long_text import LongText, gathered
 from gpt_static.prepare.parquet import parquet_records
 
-Document = str | Ids
+Document = str | LongText | Ids
 
 _PACKED = r"(\.(gz|gzip|zst|zstd|xz|bz2))*$"
 _JSON_NAME = re.compile(r"\.(jsonl|json|ndjson)" + _PACKED, re.IGNORECASE)
@@ -76,6 +78,8 @@ def _format_of(member: Member, config: PrepareConfig) -> str:
 def read_documents(source: Source, config: PrepareConfig) -> Generator[str, None, None]:
     """Yield each text without the white space around it. Some may be empty."""
     for document in DocumentReader(config).read([source]):
+        if isinstance(document, LongText):
+            document = "".join(document.blocks)
         if not isinstance(document, str):
             raise InputError(f"{source.path} holds ids under {config.json_key!r}. Name the text's key with --json_key.")
         yield document
@@ -99,10 +103,12 @@ class DocumentReader:
     def _read_member(self, member: Member) -> Iterator[Document]:
         config = self._config
         data_format = _format_of(member, config)
+        if data_format != "parquet":
+            member = with_blank_limit(member)
         if data_format == "text":
             if not config.has_tokenizer:
                 raise InputError(f"{member.name} is plain text, which needs a tokenizer. Pass --model_name.")
-            yield from map(str.strip, _plain_texts(member, config))
+            yield from _plain_texts(member, config)
             return
         records: Iterator[tuple[int, Any, bool]]
         if data_format == "parquet":
@@ -162,22 +168,14 @@ class DocumentReader:
         return np.array(values, np.int32)
 
 
-def _plain_texts(member: Member, config: PrepareConfig) -> Iterator[str]:
-    if config.doc_separator == "line":
-        yield from (line for line in text_file.lines_of(member, config.encoding) if line.strip())
+def _plain_texts(member: Member, config: PrepareConfig) -> Iterator[str | LongText]:
+    if config.doc_separator == "file":
+        yield from gathered(text_file.blocks_of(member, config.encoding), member.name)
         return
-    whole = config.doc_separator == "file"
-    document = io.StringIO()
-    for piece in (text_file.blocks_of if whole else text_file.lines_of)(member, config.encoding):
-        if whole or piece.strip():
-            document.write(piece)
-        elif document.tell():
-            yield document.getvalue()
-            document = io.StringIO()
-        if document.tell() > text_file.MAX_DOCUMENT_CHARACTERS:
-            raise InputError(
-                f"{member.name}: one document is over {text_file.MAX_DOCUMENT_CHARACTERS:,} characters. "
-                "Cut it up with --doc_separator line or blank."
-            )
-    if document.tell() or whole:
-        yield document.getvalue()
+    lines = text_file.lines_of(member, config.encoding)
+    if config.doc_separator == "line":
+        yield from filter(None, map(str.strip, lines))
+        return
+    for is_blank, paragraph in groupby(lines, lambda line: not line or line.isspace()):
+        if not is_blank:
+            yield from gathered(paragraph, member.name)

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from gpt_static.errors import InputError
+from gpt_static.prepare.blank_runs import with_blank_limit
 from gpt_static.prepare.containers import Member, open_file
 
 MAX_DOCUMENT_CHARACTERS = 1 << 30
@@ -28,7 +29,7 @@ _BLOCK_BYTES = 1 << 16
 def read_lines(path: Path, encoding: str) -> Generator[str, None, None]:
     """Yield the lines of a file, which may be compressed."""
     with open_file(path) as member:
-        yield from lines_of(member, encoding)
+        yield from lines_of(with_blank_limit(member), encoding)
 
 
 def beginning_of(member: Member, encoding: str) -> str:

@@ -12,7 +12,7 @@ from gpt_static.config.options import from_values
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.corpus import open_corpus
 from gpt_static.errors import InputError
-from gpt_static.prepare import text_file
+from gpt_static.prepare import long_text, text_file
 from gpt_static.prepare.pipeline import prepare
 
 GOOD = '{"text": "a"}\n'
@@ -149,6 +149,7 @@ def test_bad_input_is_refused_and_leaves_no_file(run, tmp_path, monkeypatch, con
 def test_an_oversized_document_is_refused(run, monkeypatch, content, message):
     monkeypatch.setattr(text_file, "MAX_RECORD_CHARACTERS", 10)
     monkeypatch.setattr(text_file, "MAX_DOCUMENT_CHARACTERS", 10)
+    monkeypatch.setattr(long_text, "LONG_CHARACTERS", 5)
     with pytest.raises(InputError, match=message):
         run(gzip.compress(content.encode()), "in.gz")
 

@@ -21,7 +21,17 @@ from gpt_static.errors import InputError
 from gpt_static.files import start_writing_back
 from gpt_static.tokenizer.spec import TokenizerSpec
 
-Documents = Iterable[Sequence[Ids]]
+
+@dataclass(frozen=True)
+class LongDocument:
+    """A document too long to hold. Each of its sentences comes in pieces, and is read before the next."""
+
+    sentences: Iterable[Iterable[Ids]]
+
+
+Document = Sequence[Ids] | LongDocument
+Documents = Iterable[Document]
+MAX_SENTENCE_TOKENS = 2**31 - 1
 FIX = "Copy the dataset's files again, or prepare the text again."
 _WRITE_TOKENS = 1 << 20
 # NumPy parses a header as Python source and trusts its shape, so damage surfaces in many forms.
@@ -120,21 +130,38 @@ def write_ids(stream: IO[bytes], documents: Documents, tokenizer: TokenizerSpec 
     waiting: list[Ids] = []
     largest_id = held = 0
 
-    def flush() -> int:
+    def flush() -> None:
+        nonlocal largest_id, held
         block = np.concatenate(waiting, dtype=dtype, casting="unsafe")
         waiting.clear()
         stream.write(block.data)
         start_writing_back(stream)
-        return int(block.max(initial=0))
+        largest_id, held = max(largest_id, int(block.max(initial=0))), 0
 
-    for sentences in documents:
-        waiting += sentences
-        lens.extend(map(len, sentences))
-        docs.append(len(lens))
-        held += sum(map(len, sentences))
+    def add(pieces: Sequence[Ids]) -> None:
+        nonlocal held
+        waiting.extend(pieces)
+        held += sum(map(len, pieces))
         if held >= _WRITE_TOKENS:
-            largest_id, held = max(largest_id, flush()), 0
-    largest_id = max(largest_id, flush()) if waiting else largest_id
+            flush()
+
+    def add_long(sentence: Iterable[Ids]) -> int:
+        length = 0
+        for piece in sentence:
+            if (length := length + len(piece)) > MAX_SENTENCE_TOKENS:
+                raise InputError(f"One document is over {MAX_SENTENCE_TOKENS:,} tokens, which is the limit. Split it.")
+            add([piece])
+        return length
+
+    for document in documents:
+        if isinstance(document, LongDocument):
+            lens.extend(map(add_long, document.sentences))
+        else:
+            add(document)
+            lens.extend(map(len, document))
+        docs.append(len(lens))
+    if waiting:
+        flush()
     offsets = sentence_bounds(np.asarray(lens), "The new index")
     if offsets[-1] == 0:
         raise InputError("The input holds no tokens. Name files that hold text.")
