@@ -18,7 +18,9 @@ class Blend:
 
     def __init__(self, parts: Mapping[str, Samples], weights: Sequence[Fraction]) -> None:
         self.parts = parts
-        shares = [weight / sum(weights) for weight in weights]
+        self._in_order = list(parts.values())
+        total = sum(weights)
+        shares = [weight / total for weight in weights]
         self.shares = dict(zip(parts, map(float, shares), strict=True))
         self.tokens = sum(part.tokens for part in parts.values())
         self.samples_per_epoch = sum(part.samples_per_epoch for part in parts.values())
@@ -27,7 +29,7 @@ class Blend:
 
     def windows(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         """[n] sample numbers to [n, seq_len + 1] ids."""
-        parts = list(self.parts.values())
+        parts = self._in_order
         if len(parts) == 1:
             return parts[0].windows(indices)
         datasets, numbers = self._rota.locate(indices)

@@ -11,6 +11,7 @@ from gpt_static.data.splits import Splits, split_store
 from gpt_static.data.store import Ids, TokenStore
 from gpt_static.errors import InputError
 
+MAX_DATASETS = 100_000
 _CHECKED_BLOCKS = 1024
 
 
@@ -26,7 +27,7 @@ class Corpus:
         self.vocab_size = self.tokenizer.vocab_size if self.tokenizer else None
         self.eos_id = self.tokenizer.eos_id if self.tokenizer else None
         self.store = store
-        self._metadata = metadata
+        self._largest_id = metadata.largest_id if metadata else None
         if self.tokens == 0:
             raise InputError(f"The dataset {prefix} holds no tokens. Prepare it again from text that is not empty.")
         if metadata and metadata.fingerprint != self.fingerprint:
@@ -43,8 +44,8 @@ class Corpus:
     def check_ids(self, vocab_size: int) -> None:
         """Refuse ids past the model's vocabulary. A huge file is only sampled; `make_batch` catches the rest."""
         source = f"The dataset {self.prefix}"
-        if self._metadata:
-            check_id_range(np.array([self._metadata.largest_id]), vocab_size, source)
+        if self._largest_id is not None:
+            check_id_range(np.array([self._largest_id]), vocab_size, source)
         else:
             extremes = [(block.min(), block.max()) for block in self.store.blocks(_CHECKED_BLOCKS)]
             check_id_range(np.array(extremes), vocab_size, source)
@@ -74,6 +75,7 @@ def find_prefixes(input_dir: str, *, must_exist: bool = True) -> list[str]:
         except OSError as error:
             raise InputError(f"Cannot read {input_dir}: {error.strerror}.") from None
         prefixes = _prefixes_among([os.path.join(input_dir, name) for name in names])
+        check_dataset_count(len(prefixes), f"--input_dir {input_dir}")
     if prefixes or not must_exist:
         return prefixes
     problem = "is not a dataset" if os.path.exists(input_dir) else "does not exist"
@@ -81,6 +83,14 @@ def find_prefixes(input_dir: str, *, must_exist: bool = True) -> list[str]:
         f"--input_dir {input_dir} {'holds no dataset' if os.path.isdir(input_dir) else problem}. Name the folder or "
         "the prefix X of token files such as X_ids.npy and X_idx.npz, which `gpt-static prepare` makes from text."
     )
+
+
+def check_dataset_count(count: int, source: str) -> None:
+    if count > MAX_DATASETS:
+        raise InputError(
+            f"{source} holds {count:,} datasets, and the limit is {MAX_DATASETS:,}. Prepare the text into fewer, "
+            "larger ones: `gpt-static prepare` takes many input files at once."
+        )
 
 
 def _prefixes_among(paths: list[str]) -> list[str]:

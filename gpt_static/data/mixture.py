@@ -3,16 +3,21 @@
 import hashlib
 import os
 import re
+import resource
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from gpt_static.data.blend import Blend
-from gpt_static.data.corpus import Corpus, find_prefixes, open_corpus
+from gpt_static.data.corpus import Corpus, check_dataset_count, find_prefixes, open_corpus
 from gpt_static.errors import InputError
+from gpt_static.tokenizer.spec import TokenizerSpec
 
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?", re.ASCII)
+# Each open file is a mapping too, and Linux allows a process 65,530 of those.
+_MOST_KEPT_OPEN = 16_384
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,8 @@ class Mixture:
         prints = [corpus.fingerprint for corpus in self.corpora.values()]
         if len(prints) == 1:
             return prints[0]
-        shares = [str(weight / sum(self._weights)) for weight in self._weights] if self._weights else ["by size"]
+        total = sum(self._weights or ())
+        shares = [str(weight / total) for weight in self._weights] if self._weights else ["by size"]
         return hashlib.sha256(" ".join(prints + shares).encode()).hexdigest()[:32]
 
     def check_ids(self, vocab_size: int) -> None:
@@ -79,11 +85,26 @@ def open_mixture(input_dir: str, blend: str = "size") -> Mixture:
     """Open a prefix, every dataset in a folder, or weighted prefixes such as "0.3 a 0.7 b"."""
     weighted = parse_weighted(input_dir)
     if weighted is None:
-        corpora = [open_corpus(prefix) for prefix in find_prefixes(input_dir)]
+        corpora = _open_all(find_prefixes(input_dir))
         return Mixture(_by_name(corpora), [Fraction(1)] * len(corpora) if blend == "equal" else None)
     if blend == "equal":
         raise InputError("--blend is equal, but --input_dir gives weights. Drop one of them.")
-    return Mixture(_by_name([open_corpus(path) for _, path in weighted]), [weight for weight, _ in weighted])
+    check_dataset_count(len(weighted), "--input_dir")
+    return Mixture(_by_name(_open_all([path for _, path in weighted])), [weight for weight, _ in weighted])
+
+
+def _open_all(paths: Sequence[str]) -> list[Corpus]:
+    """Datasets take at most a quarter of the process's descriptors, and share one copy of their tokenizer's files."""
+    kept_open = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_KEPT_OPEN)
+    corpora: list[Corpus] = []
+    tokenizers: dict[str, TokenizerSpec] = {}
+    for corpus in map(open_corpus, paths):
+        if len(corpora) >= kept_open:
+            corpus.store.release()
+        if corpus.tokenizer and corpus.tokenizer == tokenizers.setdefault(corpus.tokenizer.name, corpus.tokenizer):
+            corpus.tokenizer = tokenizers[corpus.tokenizer.name]
+        corpora.append(corpus)
+    return corpora
 
 
 def parse_weighted(text: str) -> list[tuple[Fraction, str]] | None:
@@ -108,6 +129,7 @@ def _by_name(corpora: Sequence[Corpus]) -> dict[str, Corpus]:
     """Named by what tells their prefixes apart."""
     prefixes = [os.path.abspath(corpus.prefix) for corpus in corpora]
     if len(set(prefixes)) < len(prefixes):
-        raise InputError(f"--input_dir names {max(prefixes, key=prefixes.count)} twice. Add its weights together.")
+        ((repeated, _),) = Counter(prefixes).most_common(1)
+        raise InputError(f"--input_dir names {repeated} twice. Add its weights together.")
     root = os.path.commonpath([os.path.dirname(prefix) for prefix in prefixes])
     return {os.path.relpath(prefix, root): corpus for prefix, corpus in zip(prefixes, corpora, strict=True)}

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt_static.data.mapped import MappedIds
+
 Ids = NDArray[np.integer[Any]]
 
 # Fingerprints are stored in datasets and checkpoints, so these two may never change.
@@ -23,8 +25,17 @@ class TokenStore:
     A .bin file may hold its ids as whole floating-point numbers.
     """
 
-    ids: Ids
+    source: Ids | MappedIds
     bounds: NDArray[np.int64]
+
+    @property
+    def ids(self) -> Ids:
+        return self.source.array() if isinstance(self.source, MappedIds) else self.source
+
+    def release(self) -> None:
+        """Keep no file open between reads, here or in any range of this store."""
+        if isinstance(self.source, MappedIds):
+            self.source.release()
 
     @property
     def documents(self) -> int:
@@ -35,21 +46,22 @@ class TokenStore:
         return int(self.bounds[-1] - self.bounds[0])
 
     def document_range(self, begin: int, end: int) -> "TokenStore":
-        return TokenStore(self.ids, self.bounds[begin : end + 1])
+        return TokenStore(self.source, self.bounds[begin : end + 1])
 
     def token_range(self, begin: int, end: int) -> "TokenStore":
         """`ids[begin:end]`, with the documents at its edges cut short."""
         inside = self.bounds[np.searchsorted(self.bounds, begin, "right") : np.searchsorted(self.bounds, end)]
-        return TokenStore(self.ids, np.concatenate(([begin], inside, [end])))
+        return TokenStore(self.source, np.concatenate(([begin], inside, [end])))
 
     def blocks(self, at_most: int) -> Iterator[Ids]:
         """All the ids in blocks or, if that takes more than `at_most`, blocks spread evenly from first to last."""
-        last = len(self.ids) - _BLOCK_TOKENS
-        if len(self.ids) <= at_most * _BLOCK_TOKENS:
-            starts = list(range(0, len(self.ids), _BLOCK_TOKENS))
+        ids = self.ids
+        last = len(ids) - _BLOCK_TOKENS
+        if len(ids) <= at_most * _BLOCK_TOKENS:
+            starts = list(range(0, len(ids), _BLOCK_TOKENS))
         else:
             starts = [last * block // (at_most - 1) for block in range(at_most)]
-        return (self.ids[start : start + _BLOCK_TOKENS] for start in starts)
+        return (ids[start : start + _BLOCK_TOKENS] for start in starts)
 
     def fingerprint(self) -> str:
         """A hash of every boundary and a bounded share of the ids. The file format and id width play no part."""

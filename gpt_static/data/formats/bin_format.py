@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gpt_static.data.formats import token_files
 from gpt_static.data.formats.metadata import KEY, Metadata
 from gpt_static.data.formats.token_files import FIX, Documents, Written, reading
+from gpt_static.data.mapped import MappedIds
 from gpt_static.data.store import TokenStore
 from gpt_static.errors import InputError, warn
 from gpt_static.files import atomic_file
@@ -64,7 +65,8 @@ def read(prefix: str) -> tuple[TokenStore, Metadata | None]:
             raise InputError(
                 f"{ids_path} is damaged or cut short: it has {size:,} bytes, but {index_path} lists {wanted:,}. {FIX}"
             )
-        store = TokenStore(np.memmap(ids_path, index.dtype, "r") if size else np.empty(0, index.dtype), bounds)
+        ids = MappedIds(ids_path, index.dtype, 0, int(bounds[-1])) if size else np.empty(0, index.dtype)
+        store = TokenStore(ids, bounds)
     if os.path.exists(prefix + ".lsm"):
         raise InputError(f"{prefix}.lsm is a loss mask, which is not supported. Move it away to train on every token.")
     if index.dtype.kind == "f":

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpt_static.data.formats import token_files
 from gpt_static.data.formats.token_files import FIX, reading
+from gpt_static.data.mapped import MappedIds
 from gpt_static.data.store import TokenStore
 from gpt_static.errors import InputError
 
@@ -40,7 +41,10 @@ def read(prefix: str) -> tuple[TokenStore, None]:
                 "say which those are. Prepare the text again, or save the true 'lens' as int32."
             )
         raise InputError(f"{problem}. {FIX}")
-    return TokenStore(ids, bounds), None
+    if not isinstance(ids, np.memmap):
+        return TokenStore(ids, bounds), None
+    with reading(path, "X_ids.npz"):
+        return TokenStore(MappedIds(path, ids.dtype, ids.offset, len(ids)), bounds), None
 
 
 def _open_ids(archive: zipfile.ZipFile, path: Path) -> NDArray[Any]:

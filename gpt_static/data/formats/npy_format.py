@@ -8,6 +8,7 @@ import numpy as np
 from gpt_static.data.formats import token_files
 from gpt_static.data.formats.metadata import KEY, Metadata
 from gpt_static.data.formats.token_files import FIX, Documents, reading
+from gpt_static.data.mapped import MappedIds
 from gpt_static.data.store import TokenStore
 from gpt_static.errors import InputError
 from gpt_static.files import atomic_file
@@ -38,7 +39,9 @@ def read(prefix: str) -> tuple[TokenStore, Metadata | None]:
             f"The lengths in {index_path} add up to {bounds[-1]:,} tokens, but {ids_path} holds {len(ids):,}. {FIX}"
         )
     ours = any(name.startswith(KEY) for name in arrays)
-    return TokenStore(ids, bounds), token_files.metadata_in(arrays, index_path) if ours else None
+    with reading(ids_path, _LAYOUT):
+        store = TokenStore(MappedIds(ids_path, ids.dtype, ids.offset, len(ids)), bounds)
+    return store, token_files.metadata_in(arrays, index_path) if ours else None
 
 
 def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None) -> None:
