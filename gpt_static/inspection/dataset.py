@@ -6,6 +6,7 @@ import numpy as np
 
 from gpt_static.config.inspect import InspectConfig
 from gpt_static.config.train import parse_split
+from gpt_static.data.blend import Blend
 from gpt_static.data.corpus import Corpus
 from gpt_static.data.formats import dataset
 from gpt_static.data.mixture import Mixture, open_mixture
@@ -22,11 +23,14 @@ def describe_datasets(input_dir: str, config: InspectConfig) -> dict[str, Any]:
     problems = [problem for facts in each.values() for problem in facts.pop("problems")]
     facts: dict[str, Any] = {"kind": "dataset", "documents": mixture.documents, "tokens": mixture.tokens}
     facts |= next(iter(each.values())) if len(each) == 1 else {"fingerprint": mixture.fingerprint, "datasets": each}
-    if config.samples and not problems:
+    if not problems:
         try:
-            facts["samples"] = _samples(mixture, config)
+            train = mixture.split(parse_split(config.split), config.max_seq_len, config.seed).train
+            if config.samples:
+                facts["samples"] = _samples(train, mixture, config)
         except InputError as error:
             facts["no_samples"] = str(error)
+            problems.append(str(error))
     return facts | {"problems": problems}
 
 
@@ -53,9 +57,8 @@ def _describe(corpus: Corpus) -> dict[str, Any]:
     return facts | {"problems": [problem] * outside}
 
 
-def _samples(mixture: Mixture, config: InspectConfig) -> list[str]:
+def _samples(train: Blend | None, mixture: Mixture, config: InspectConfig) -> list[str]:
     """The first training samples: as text if a tokenizer is known, else as ids."""
-    train = mixture.split(parse_split(config.split), config.max_seq_len, config.seed).train
     assert train is not None
     rows = train.windows(np.arange(config.samples))[:, :-1].tolist()
     if config.tokenizer:

@@ -63,8 +63,12 @@ def test_a_dataset_shows_the_samples_that_training_reads(workspace, capsys, monk
     assert facts["samples"] == [bytes(row.tolist()).decode() for row in seen[0].rows(0, 2).tokens]
 
 
-def test_a_dataset_too_small_for_a_sample_is_still_described(capsys):
-    status, output = inspect(capsys, DATA / "tokens" / "mmap")
-    assert status == 0
-    assert "documents: 65" in output.out
-    assert "no_samples: --split" in output.out
+@pytest.mark.parametrize("samples", [0, 2])
+def test_a_dataset_too_small_for_a_sample_is_described_and_has_that_problem(capsys, samples):
+    arguments = DATA / "tokens" / "mmap", "--json", "--samples", samples
+    status, output = inspect(capsys, *arguments)
+    facts = json.loads(output.out)
+    assert (status, facts["documents"], facts["problems"]) == (2, 65, [facts["no_samples"]])
+    assert "--max_seq_len" in facts["no_samples"]
+    status, output = inspect(capsys, *arguments, "--max_seq_len", 16, "--split", "8,1,1")
+    assert (status, json.loads(output.out)["problems"]) == (0, [])
