@@ -1,5 +1,6 @@
 """Finding and opening the dataset that --input_dir names."""
 
+import contextlib
 import os
 
 import numpy as np
@@ -66,7 +67,8 @@ def open_corpus(input_dir: str) -> Corpus:
 
 def find_prefixes(input_dir: str, *, must_exist: bool = True) -> list[str]:
     """The dataset that a prefix or file names, or else those of a folder, by name."""
-    input_dir = os.path.expanduser(input_dir)
+    with contextlib.suppress(ValueError):  # A name that no user can have, such as one with a null character.
+        input_dir = os.path.expanduser(input_dir)
     prefixes = _prefixes_among([input_dir, *(input_dir + suffix for suffix in dataset.SUFFIXES)])
     if not prefixes and os.path.isdir(input_dir):
         try:
