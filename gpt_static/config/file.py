@@ -1,13 +1,12 @@
 """Flags in a YAML or JSON file."""
 
-import difflib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from gpt_static.config.options import all_options
+from gpt_static.config.options import all_options, unknown_names
 from gpt_static.errors import InputError
 from gpt_static.files import read_json_object
 
@@ -16,7 +15,7 @@ _MOST_BYTES = 1 << 20
 
 
 def read_flags(path: Path, cls: type) -> dict[str, Any]:
-    """The values that the file gives to flags of `cls`, each checked by itself."""
+    """The values that the file gives to flags of `cls`, each checked by itself. One message names all faults."""
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise InputError(f"{path} is over 1 MB, too large for a list of flags. Name a YAML or JSON config.")
@@ -26,19 +25,20 @@ def read_flags(path: Path, cls: type) -> dict[str, Any]:
     if str(version := values.pop(VERSION_KEY, VERSION)) != str(VERSION):
         raise InputError(f"{path} has {VERSION_KEY} {version}, but this gpt-static reads {VERSION}. Upgrade it.")
     known = {flag.name: flag for flag in all_options(cls) if flag.name != "config"}
-    for name, value in values.items():
-        if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            raise InputError(
-                f"{path}: unknown key {name!r}. " + (f"Did you mean {close[0]}?" if close else "See --help.")
-            )
-        items = value if isinstance(value, list) and known[name].many else [value]
-        if any(isinstance(item, list | dict) for item in items) or (value is None and known[name].default is not None):
-            raise InputError(f"{path}: {name} must have one plain value, as --{name} would.")
+    problems = unknown_names(values, known, "unknown key")
+    problems += ["See --help for the keys."] if problems else []
+    for name in filter(known.__contains__, values):
+        value, flag = values[name], known[name]
+        items = value if isinstance(value, list) and flag.many else [value]
+        if any(isinstance(item, list | dict) for item in items) or (value is None and flag.default is not None):
+            problems.append(f"{name} must have one plain value, as --{name} would.")
+            continue
         try:
-            known[name].parse(value)
+            flag.parse(value)
         except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+            problems.append(str(error))
+    if problems:
+        raise InputError(f"{path}: {' '.join(problems)}")
     return values
 
 

@@ -13,7 +13,7 @@ from gpt_static.errors import InputError
 class InspectConfig:
     """Inspection."""
 
-    path: str = option(positional="PATH", help="A run, a checkpoint, or anything that --input_dir takes.")
+    path: str = option(positional="PATH", path=True, help="A run, a checkpoint, or anything that --input_dir takes.")
     json: bool = option(False, help="Print one JSON object.")
     plot: Path | None = option(None, help="Draw a run's loss, rate and throughput in this PNG, SVG or PDF file.")  # noqa: RUF009
     samples: int = option(2, at_least=0, help="How many of a dataset's first training samples to show.")

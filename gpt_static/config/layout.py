@@ -8,6 +8,10 @@ from gpt_static.config.model import ModelConfig
 from gpt_static.config.train import DEFAULT_MICRO_BATCH_SIZE, BatchOptions, ParallelOptions
 from gpt_static.errors import InputError
 
+MOST_WORKERS = 2**16 - 1
+MOST_MICRO_BATCHES = 2**16
+"""Of one replica in one update. The schedule lists every one."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -51,6 +55,11 @@ def choose_layout(
     sharding, pp, mp = parallel.sharding_degree, parallel.pp_degree, parallel.mp_degree
     _check_splits(model, seq_len, parallel)
     dp = _data_parallel_degree(parallel, workers)
+    if (count := dp * sharding * pp * mp) > MOST_WORKERS:
+        raise InputError(
+            f"The degrees (dp {dp} x sharding {sharding} x pp {pp} x mp {mp}) need {count:,} workers, but the limit "
+            f"is {MOST_WORKERS:,}. Lower --dp_degree or --sharding_degree."
+        )
     micro, replicas = batch.micro_batch_size, dp * sharding
     total = batch.global_batch_size or (DEFAULT_MICRO_BATCH_SIZE if micro == "auto" else micro) * replicas
     if micro == "auto":

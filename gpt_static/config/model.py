@@ -19,6 +19,7 @@ Epsilon = Annotated[float, Meta(gt=0, le=1e-3, description="above 0, and at most
 TokenId = Annotated[int, Meta(description="a token id")]
 TokenIds = Annotated[tuple[int, ...], Meta(min_length=1, description="a list of them")]
 
+MOST_LAYERS = 4096
 _TRAINING_ONLY = ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range")
 
 
@@ -54,6 +55,8 @@ class ModelConfig(Extension):
     eol_token_id: TokenId | None = None
 
     def __post_init__(self) -> None:
+        if self.num_hidden_layers > MOST_LAYERS:
+            raise InputError(f"num_hidden_layers is {self.num_hidden_layers}, but the limit is {MOST_LAYERS:,}.")
         if problems := list(self.problems()):
             raise InputError(" ".join(problems))
 

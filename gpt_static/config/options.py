@@ -2,11 +2,15 @@
 
 import argparse
 import dataclasses
+import difflib
 import math
+import os
+import reprlib
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from gpt_static.errors import InputError
@@ -14,6 +18,7 @@ from gpt_static.errors import InputError
 T = TypeVar("T")
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_MOST_NAMED = 20
 
 
 def option(
@@ -25,13 +30,15 @@ def option(
     below: float | None = None,
     aliases: tuple[str, ...] = (),
     positional: str | None = None,
+    path: bool = False,
 ) -> Any:
     """Declare a field as a flag of the same name. Without a default, the flag is required.
 
     With `positional`, it is given without a name, and help shows it as that word.
+    With `path`, text has its leading ~ expanded, as that of a `Path` always is.
     """
     bounds = {"at_least": at_least, "above": above, "below": below}
-    metadata = {"help": help, "aliases": aliases, "positional": positional, **bounds}
+    metadata = {"help": help, "aliases": aliases, "positional": positional, "path": path, **bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -56,6 +63,7 @@ class Option:
     below: float | None
     aliases: tuple[str, ...]
     positional: str | None
+    path: bool
 
     @property
     def required(self) -> bool:
@@ -72,7 +80,9 @@ class Option:
     def _parse_one(self, value: Any) -> Any:
         if value in self.words:
             return value
-        parsed = self._convert(str(value))
+        if value is None:
+            raise self._refusal(value, "a list without None")
+        parsed = self._convert(self._expand(str(value)) if self.path or self.kind is Path else str(value))
         if self.choices and parsed not in self.choices:
             raise self._refusal(value, "one of " + ", ".join(map(str, self.choices)))
         if self.at_least is not None and parsed < self.at_least:
@@ -82,6 +92,22 @@ class Option:
         if self.below is not None and parsed >= self.below:
             raise self._refusal(value, f"below {self.below}")
         return parsed
+
+    def _expand(self, text: str) -> str:
+        try:
+            os.stat(text)
+        except ValueError:
+            raise self._refusal(text, "a path, without characters that no file's name can have") from None
+        except OSError:
+            pass
+        expanded = os.path.expanduser(text)
+        if expanded != text and os.path.exists(text) and not os.path.exists(expanded):
+            raise InputError(
+                f"--{self.name} {text} means {expanded}, which does not exist, but ./{text} does. "
+                f"Move it there, or write ./{text}."
+            )
+        # A Path drops the dot of ./~, and a worker that is given the rest would expand it.
+        return os.path.abspath(expanded) if str(Path(expanded)).startswith("~") else expanded
 
     def _convert(self, text: str) -> Any:
         if self.kind is bool:
@@ -153,11 +179,23 @@ def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
             )
 
 
+def unknown_names(names: Iterable[str], known: Collection[str], wording: str) -> list[str]:
+    """A sentence for each of `names` that is not known, which begins with `wording`."""
+    unknown, sentences = [name for name in names if name not in known], []
+    for name in unknown[:_MOST_NAMED]:
+        close = difflib.get_close_matches(name[:100], known, n=1)
+        shown = repr(name) if len(name) <= 100 else reprlib.repr(name)
+        sentences.append(f"{wording} {shown}." + (f" Did you mean {close[0]}?" if close else ""))
+    more = len(unknown) - _MOST_NAMED
+    return [*sentences, f"{more:,} more are unknown."] if more > 0 else sentences
+
+
 def from_values(cls: type[T], values: Mapping[str, Any]) -> T:
-    """Build `cls` and its groups from flag names and values, checking each one."""
+    """Build `cls` and its groups from flag names and values, checking each one. None is as if not given."""
     known = {flag.name: flag for flag in all_options(cls)}
-    for name in values.keys() - known.keys():
-        raise InputError(f"There is no option {name!r}. See --help for the names.")
+    if unknown := unknown_names(values, known, "There is no option"):
+        raise InputError(f"{' '.join(unknown)} See --help for the names.")
+    values = {name: value for name, value in values.items() if value is not None}
     missing = [f"--{name}" for name, flag in known.items() if flag.required and name not in values]
     if missing:
         raise InputError(f"Missing {', '.join(missing)}. See --help.")

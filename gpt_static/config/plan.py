@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gpt_static.config.layout import MOST_MICRO_BATCHES, MOST_WORKERS
 from gpt_static.config.options import option, plugins_option
+from gpt_static.config.train import BATCH_BOUND
 from gpt_static.errors import InputError
 
 
@@ -12,7 +14,7 @@ class PlanConfig:
     """Planning."""
 
     model_name_or_path: str = option(help="As in training.")
-    devices: int = option(at_least=1, below=2**16, help="How many GPUs or CPU workers the run will have.")
+    devices: int = option(at_least=1, below=MOST_WORKERS + 1, help="How many GPUs or CPU workers the run will have.")
     memory_gb: float | None = option(
         None,
         above=0,
@@ -28,12 +30,12 @@ class PlanConfig:
     global_batch_size: int | None = option(
         None,
         at_least=1,
-        below=2**24,
+        below=BATCH_BOUND,
         help="Samples in one update. By default, 8 or --micro_batch_size a device; for a named GPU, a batch that suits "
         "the model.",
     )
     micro_batch_size: int | Literal["auto"] = option(
-        "auto", at_least=1, below=2**24, help="With `auto`, each layout gets its fastest size that fits."
+        "auto", at_least=1, below=BATCH_BOUND, help="With `auto`, each layout gets its fastest size that fits."
     )
     max_seq_len: int | None = option(None, at_least=1, help="As in training.")
     hidden_dropout_prob: float | None = option(None, at_least=0, below=1, help="As in training.")
@@ -65,6 +67,12 @@ class PlanConfig:
         return self.device not in (None, "cpu", "gpu") if self.use_amp is None else self.use_amp
 
     def __post_init__(self) -> None:
+        micro, total = self.micro_batch_size, self.global_batch_size
+        if total and micro != "auto" and total > self.devices * micro * MOST_MICRO_BATCHES:
+            raise InputError(
+                f"--global_batch_size {total} takes more micro-batches than the limit of {MOST_MICRO_BATCHES:,} for "
+                "each replica. Lower it, or raise --micro_batch_size or --devices."
+            )
         if self.use_recompute is False and (self.recompute_granularity or self.no_recompute_layers):
             raise InputError(
                 "--recompute_granularity and --no_recompute_layers have no effect with --use_recompute false. Drop one."

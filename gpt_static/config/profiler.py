@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from gpt_static.config.options import all_options, from_values, option
+from gpt_static.config.options import all_options, from_values, option, unknown_names
 from gpt_static.errors import InputError
 
 
@@ -36,8 +36,8 @@ def parse_profiler_options(text: str) -> ProfilerOptions:
     values = {key.strip(): value.strip() for key, _, value in pairs}
     known = [flag.name for flag in all_options(ProfilerOptions)]
     try:
-        for key in values.keys() - set(known):
-            raise InputError(f"there is no key {key!r}. The keys are {', '.join(known)}.")
+        if unknown := unknown_names(values, known, "there is no key"):
+            raise InputError(f"{' '.join(unknown)} The keys are {', '.join(known)}.")
         options = from_values(ProfilerOptions, values)
         options.steps  # noqa: B018
     except InputError as error:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gpt_static.config.file import read_flags
-from gpt_static.config.options import from_values, option, plugins_option
+from gpt_static.config.options import all_options, from_values, option, plugins_option
 from gpt_static.errors import InputError
 
 DEFAULT_SEQ_LEN = 1024
 DEFAULT_MICRO_BATCH_SIZE = 8
+BATCH_BOUND = 2**24
 _LENGTHS = ("max_steps", "num_train_epochs")
 
 
@@ -47,7 +48,9 @@ class FileOptions:
     split: str = option("949,50,1", help="Weights of the training, validation and test parts. 0 turns a part off.")
     blend: Literal["size", "equal"] = option("size", help="How the datasets of a folder are weighted.")
     resume: str = option(
-        "auto", help="`auto` goes on from the newest checkpoint in --output_dir; or `never`; or a checkpoint's path."
+        "auto",
+        path=True,
+        help="`auto` goes on from the newest checkpoint in --output_dir; or `never`; or a checkpoint's path.",
     )
 
     def __post_init__(self) -> None:
@@ -73,11 +76,15 @@ class BatchOptions:
     micro_batch_size: int | Literal["auto"] = option(
         DEFAULT_MICRO_BATCH_SIZE,
         at_least=1,
+        below=BATCH_BOUND,
         help="Samples in one forward pass of one worker. `auto` takes the largest that fits and divides the global "
         "batch, which is then 8 for each replica unless given.",
     )
     global_batch_size: int | None = option(
-        None, at_least=1, help="Samples in one update. By default, one micro-batch for each data-parallel replica."
+        None,
+        at_least=1,
+        below=BATCH_BOUND,
+        help="Samples in one update. By default, one micro-batch for each data-parallel replica.",
     )
 
 
@@ -249,9 +256,10 @@ class TrainConfig:
 
 
 def train_config(flags: Mapping[str, Any]) -> TrainConfig:
-    flags = dict(flags)
+    known = {flag.name: flag for flag in all_options(TrainConfig)}
+    flags = {name: value for name, value in flags.items() if value is not None or name not in known}
     if path := flags.pop("config", None):
-        saved = read_flags(Path(path).expanduser(), TrainConfig)
+        saved = read_flags(known["config"].parse(path), TrainConfig)
         overruled = _LENGTHS if any(flags.get(name) is not None for name in _LENGTHS) else ()
         flags = {name: value for name, value in saved.items() if name not in overruled} | flags
     elif path is not None:

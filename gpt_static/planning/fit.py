@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 
 from gpt_static import machine
-from gpt_static.config.layout import Layout, divisors
+from gpt_static.config.layout import MOST_MICRO_BATCHES, Layout, divisors
 from gpt_static.config.train import BatchOptions, TrainConfig
 from gpt_static.errors import InputError
 from gpt_static.model.table import Model
@@ -13,6 +13,8 @@ from gpt_static.planning.memory import least_memory, offloaded_bytes, peak_memor
 from gpt_static.planning.search import rank
 from gpt_static.planning.wording import as_flags, gigabytes, what_would_fit
 from gpt_static.planning.workload import Choice, Workload
+
+MOST_WORKERS_A_CORE = 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ def fit_layout(
 ) -> Layout:
     """`layout` with `--micro_batch_size auto` settled. `workers` is None where no launcher started this process."""
     local = layout.workers if workers is None else min(workers, int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
+    if workers is None and not config.parallel.dry_run:
+        _check_cores(layout)
     gpu = machine.may_use_gpu(config.hardware.device)
     workload = Workload(model, optimizer, seq_len, gpu, config.hardware, config.parallel)
     choice = Choice.of(layout, config.parallel)
@@ -47,11 +51,28 @@ def fit_layout(
                 "--micro_batch_size is auto, but the run spans machines, which might choose differently. "
                 f"Give them all one number. This machine would take {choice.layout.micro_batch_size}."
             )
+    if (count := choice.layout.micro_batches) > MOST_MICRO_BATCHES:
+        raise InputError(
+            f"--global_batch_size {layout.global_batch_size} takes {count:,} micro-batches of "
+            f"{choice.layout.micro_batch_size} for each replica, but the limit is {MOST_MICRO_BATCHES:,}. "
+            "Lower it, or raise --micro_batch_size or --dp_degree."
+        )
     if room and not config.parallel.dry_run:
         _check(workload, choice, room)
     if workload.offloads and not config.parallel.dry_run:
         _check_host(workload, choice, local)
     return choice.layout
+
+
+def _check_cores(layout: Layout) -> None:
+    """Before this process starts the workers, each of which loads Paddle."""
+    cores = machine.usable_cores()
+    if layout.workers > MOST_WORKERS_A_CORE * cores:
+        raise InputError(
+            f"The degrees ({layout}) would start {layout.workers:,} workers on {cores} core(s), but the limit is "
+            f"{MOST_WORKERS_A_CORE} a core. Lower the degrees, or use `srun` or `fleetrun` on several machines. "
+            "--dry_run checks a layout without starting it."
+        )
 
 
 def _room(workload: Workload, local_workers: int) -> _Room | None:

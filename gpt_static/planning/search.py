@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, product
 
-from gpt_static.config.layout import Layout, divisors
+from gpt_static.config.layout import MOST_MICRO_BATCHES, Layout, divisors
 from gpt_static.config.train import DEFAULT_MICRO_BATCH_SIZE, BatchOptions
 from gpt_static.planning.cost import Cost, step_cost
 from gpt_static.planning.memory import USABLE_SHARE, MemoryEstimate, peak_memory
@@ -52,7 +52,7 @@ def choices(workload: Workload, devices: int, batch: BatchOptions) -> Iterator[C
             count, spare = divmod(total, dp * sharding * size)
             interleavings = _chunk_counts(config.num_hidden_layers, pp) if pp > 1 and count % pp == 0 else [1]
             splits = (False, True) if mp > 1 and workload.seq_len % mp == 0 else (False,)
-            for chunks, split in () if spare else product(interleavings, splits):
+            for chunks, split in () if spare or count > MOST_MICRO_BATCHES else product(interleavings, splits):
                 layout = Layout(dp, sharding, pp, mp, size, count, chunks, split)
                 yield from (Choice(layout, stage, recompute) for recompute in workload.recomputing)
 

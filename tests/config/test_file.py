@@ -89,3 +89,12 @@ def test_a_run_is_repeated_from_its_saved_config(workspace):
     gpt_static.pretrain(config=saved, max_steps=9)
     assert yaml.safe_load(saved.read_text())["max_steps"] == 9
     assert yaml.safe_load(saved.with_name("train_config-2.yaml").read_text()) == values
+
+
+def test_every_fault_is_named_at_once(tmp_path):
+    with pytest.raises(InputError, match=r"'max_step'\. Did you mean max_steps.*'colour'.*'lr'.*--seed is '-1'"):
+        load(tmp_path, "max_step: 3\nseed: -1\ncolour: red\nlr: 1")
+    with pytest.raises(InputError, match=r"'max_step'.*'colour'.*'lr'"):
+        gpt_static.pretrain(max_step=3, colour="red", lr=1)
+    with pytest.raises(InputError, match=r"'key19'\. 980 more are unknown"):
+        load(tmp_path, json.dumps({f"key{index}": 1 for index in range(1000)}), "run.json")

@@ -97,7 +97,8 @@ def test_a_failure_changes_nothing(name, tmp_path, monkeypatch):
     ("changes", "flags", "message"),
     [
         ({"vocab_size": 97}, {}, r"word_embeddings.weight has shape \[96, 32\], not \[97, 32\]"),
-        ({"n_layer": 10**12}, {}, "too few"),
+        ({"n_layer": 4000}, {}, "too few"),
+        ({"n_layer": 10**12}, {}, "the limit is 4,096"),
         ({"n_head": 5}, {}, "n_embd 32 must be a multiple of n_head 5"),
         ({"activation_function": "relu"}, {}, "activation_function"),
         ({"layer_norm_epsilon": 1e-6}, {"to": "paddlenlp"}, "PaddleNLP always uses"),
