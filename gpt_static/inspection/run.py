@@ -1,38 +1,53 @@
 """Describe a run folder, and verify its checkpoints."""
 
-import statistics
+from array import array
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.errors import InputError
-from gpt_static.train.report.metrics import METRICS, read_metrics
+from gpt_static.train.report.metrics import METRICS, is_number, read_metrics
 
 
 def is_run(path: Path) -> bool:
     return (path / METRICS).is_file() or bool(saved_steps(path))
 
 
-def records_of(folder: Path, split: str) -> list[dict[str, Any]]:
+def records_of(folder: Path) -> Iterator[dict[str, Any]]:
     lines = read_metrics(folder / METRICS) if (folder / METRICS).is_file() else ()
-    return [record for _, record in lines if record and record["split"] == split]
+    return (record for _, record in lines if record)
+
+
+def _describe_metrics(folder: Path) -> dict[str, Any]:
+    """In one pass, which keeps one number of each step."""
+    speeds, skipped = array("d"), 0
+    last: dict[str, dict[str, Any]] = {}
+    best = None
+    for record in records_of(folder):
+        split = record["split"]
+        if split == "train":
+            last[split] = record
+            speeds.append(speed if is_number(speed := record.get("tokens_per_second", 0)) else 0)
+            skipped += bool(record.get("skipped"))
+        elif split in ("valid", "test") and is_number(record.get("loss")):
+            last[split] = record
+            if split == "valid" and (best is None or record["loss"] < best["loss"]):
+                best = record
+    facts: dict[str, Any] = {"step": 0}
+    if "train" in last:
+        facts |= {key: last["train"].get(key) for key in ("step", "loss", "learning_rate", "consumed_tokens")}
+        facts["tokens_per_second"] = float(np.median(np.frombuffer(speeds), overwrite_input=True))
+        facts["skipped_steps"] = skipped
+    scores = {"last_valid": last.get("valid"), "best_valid": best, "last_test": last.get("test")}
+    return facts | {name: {"step": each["step"], "loss": each["loss"]} for name, each in scores.items() if each}
 
 
 def describe_run(folder: Path) -> dict[str, Any]:
-    facts: dict[str, Any] = {"kind": "run", "step": 0}
-    if steps := records_of(folder, "train"):
-        facts |= {key: steps[-1].get(key) for key in ("step", "loss", "learning_rate", "consumed_tokens")}
-        facts["tokens_per_second"] = statistics.median(step.get("tokens_per_second") or 0 for step in steps)
-        facts["skipped_steps"] = sum(bool(step.get("skipped")) for step in steps)
-    for split in ("valid", "test"):
-        scored = [
-            {"step": r["step"], "loss": r["loss"]} for r in records_of(folder, split) if r.get("loss") is not None
-        ]
-        if scored:
-            facts[f"last_{split}"] = scored[-1]
-        if scored and split == "valid":
-            facts["best_valid"] = min(scored, key=lambda record: record["loss"])
+    facts: dict[str, Any] = {"kind": "run"} | _describe_metrics(folder)
     facts["checkpoints"], facts["problems"] = saved_steps(folder), []
     for step in facts["checkpoints"]:
         try:

@@ -3,10 +3,18 @@
 import json
 import math
 import os
+import sys
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from gpt_static.errors import InputError
 from gpt_static.files import atomic_file
 from gpt_static.train.callback import Callback, Run
 from gpt_static.train.records import EvaluationRecord, TrainRecord
@@ -14,20 +22,23 @@ from gpt_static.train.report.dashboards import DASHBOARDS, Dashboard, Start
 
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
+MOST_LINES = 20_000_000
+MOST_LINE_MEBIBYTES = 64
+MOST_REPLAYED = 10_000
+"""Records of each split that an empty dashboard is given. Each takes far longer to write there than to read."""
 
 
 class Metrics(Callback):
     def __init__(self, output_dir: Path, step: int, report_to: Sequence[str], flags: Mapping[str, object]) -> None:
         """Go on after `step`."""
         path = output_dir / METRICS
-        rewound = path.exists() and _rewind(path, step)
+        past = _Past(path, step)
         self._file = path.open("a", encoding="utf-8")
-        start = Start(output_dir, step, rewound, flags)
+        start = Start(output_dir, step, past.rewound, flags)
         self._dashboards = [open_one(start) for name, open_one in DASHBOARDS.items() if name in report_to]
-        self._evaluated: set[tuple[str, int]] = set()
-        empty = [dashboard for dashboard in self._dashboards if dashboard.is_empty]
-        for _, record in read_metrics(path):
-            if record:
+        self._evaluated = {(split, step) for split in past.at_step - {"train"}}
+        if empty := [dashboard for dashboard in self._dashboards if dashboard.is_empty]:
+            for record in past.spread():
                 self._mirror(record, empty)
 
     def on_step(self, run: Run, record: TrainRecord) -> None:
@@ -66,8 +77,9 @@ class Metrics(Callback):
             values = {
                 f"{record['split']}_{key}": value for key, value in record.items() if key not in ("step", "tokens")
             }
-            values |= {f"{record['split']}_loss/{name}": loss for name, loss in record.get("datasets", {}).items()}
-        numbers = {tag: float(value) for tag, value in values.items() if isinstance(value, int | float)}
+            if isinstance(datasets := record.get("datasets"), dict):
+                values |= {f"{record['split']}_loss/{name}": loss for name, loss in datasets.items()}
+        numbers = {tag: float(value) for tag, value in values.items() if is_number(value)}
         for dashboard in dashboards:
             dashboard.add(record["step"], numbers)
 
@@ -79,28 +91,72 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _rewind(path: Path, step: int) -> bool:
-    """Move the records after `step`, which a killed run left, to a file beside this one. True if there were any."""
-    superseded = []
-    with atomic_file(path) as kept:
-        for line, record in read_metrics(path):
-            if record is not None and record["step"] <= step:
-                kept.write(line + b"\n")
-            else:
-                superseded.append(line + b"\n")
-        if superseded:
-            with path.with_name(SUPERSEDED).open("ab") as aside:
-                aside.writelines(superseded)
-    return bool(superseded)
+class _Past:
+    """The records up to `step`. Later ones, which a killed run left, and damaged lines move to a file beside them."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        self._path = path
+        self._offsets: dict[str, array[int]] = defaultdict(lambda: array("q"))
+        self.at_step: set[str] = set()
+        """The splits that have a record of `step` itself."""
+        self.rewound = False
+        if path.exists():
+            self._rewind(step)
+
+    def _rewind(self, step: int) -> None:
+        with atomic_file(self._path) as kept, ExitStack() as files:
+            aside, size = None, 0
+            for line, record in read_metrics(self._path):
+                if record is not None and record["step"] <= step:
+                    self._offsets[record["split"]].append(size)
+                    size += kept.write(line + b"\n")
+                    if record["step"] == step:
+                        self.at_step.add(record["split"])
+                else:
+                    aside = aside or files.enter_context(self._path.with_name(SUPERSEDED).open("ab"))
+                    aside.write(line + b"\n")
+        self.rewound = aside is not None
+
+    def spread(self) -> Iterator[dict[str, Any]]:
+        """Of each split, all records or `MOST_REPLAYED` at most, evenly spaced and ending with the last."""
+        spaced = (offsets[:: -math.ceil(len(offsets) / MOST_REPLAYED)] for offsets in self._offsets.values())
+        with self._path.open("rb") as stream:
+            for offset in sorted(offset for offsets in spaced for offset in offsets):
+                stream.seek(offset)
+                yield json.loads(stream.readline())
+
+
+def is_number(value: object) -> bool:
+    """Whether a value of a record is finite as a float."""
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
 def read_metrics(path: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
     """Each line with its record, or with None if it is not one, as when a kill cut it short."""
-    with path.open("rb") as lines:
-        for line in filter(None, (line.strip() for line in lines)):
+    _check_size(path)
+    decode = msgspec.json.Decoder().decode
+    with path.open("rb", buffering=1 << 20) as lines:
+        for line in filter(None, map(bytes.strip, lines)):
             try:
-                record = json.loads(line)
-                whole = type(record["step"]) is int and type(record["split"]) is str
+                try:
+                    record = decode(line)
+                except ValueError:
+                    record = json.loads(line)  # Slower, but takes all that json writes, such as a lone surrogate.
+                step = record["step"]
+                whole = type(step) is int and 0 <= step < 2**63 and type(record["split"]) is str
             except (ValueError, KeyError, TypeError, RecursionError):
                 whole = False
             yield line, record if whole else None
+
+
+def _check_size(path: Path) -> None:
+    fix = "Move it elsewhere: a run resumes without it."
+    lines = unbroken = 0
+    with path.open("rb") as stream:
+        for block in iter(partial(stream.read, 1 << 20), b""):
+            breaks = block.count(b"\n")
+            lines, unbroken = lines + breaks, 0 if breaks else unbroken + 1
+            if lines > MOST_LINES:
+                raise InputError(f"{path} has more lines than the limit of {MOST_LINES:,}. {fix}")
+            if unbroken > MOST_LINE_MEBIBYTES:
+                raise InputError(f"{path} has a line longer than the limit of {MOST_LINE_MEBIBYTES} MiB. {fix}")
