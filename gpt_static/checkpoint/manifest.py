@@ -118,7 +118,7 @@ class Manifest:
             content["extensions"] = dataclasses.asdict(Extensions())
         try:
             manifest = msgspec.convert(content, cls)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise InputError(f"{path} is damaged: {error}.") from None
         # The defaults serve a new run. In a file, they would hide a lost counter.
         for kind, given in (

@@ -87,7 +87,7 @@ class _Unpickler:
                 self._apply(opcode.name, opcode.arg.reader(self._stream))
             else:
                 raise self._refusal(f"the opcode {opcode.name}")
-        raise ValueError("it holds far more objects than any model")
+        raise ValueError(f"it holds far more opcodes than any model (the limit is {_MOST_OPCODES:,})")
 
     def _content(self, opcode: str) -> Span | _Text:
         length = int.from_bytes(self._stream.read((_BYTES | _TEXT)[opcode]), "little")
