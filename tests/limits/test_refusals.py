@@ -1,10 +1,13 @@
 """Past each limit, a command that is short of memory and time still refuses, and states the limit."""
 
+import gzip
 import os
 import pickle
 import resource
 import shutil
+import zipfile
 
+import numpy as np
 import pytest
 
 from gpt_static import InputError, machine
@@ -127,3 +130,55 @@ def test_a_pickle_of_too_many_objects(tmp_path):
     shutil.copy(DATA / "paddlenlp" / "nlp281_fused" / "config.json", tmp_path)
     (tmp_path / "model_state.pdparams").write_bytes(pickle.PROTO + b"\x04" + pickle.EMPTY_DICT * 10**7)
     assert "the limit is 2,000,000" in refusal("convert", tmp_path, tmp_path / "converted")
+
+
+def gzipped(content, times):
+    return content if times == 0 else gzipped(gzip.compress(content), times - 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "limit"),
+    [
+        ("a.jsonl", lambda: b'{"text": "a", "b": ' + b"[" * 10**6 + b"]" * 10**6 + b"}\n", "the limit is 200 levels"),
+        ("a.txt" + ".gz" * 5, lambda: gzipped(b"a b", 5), "more than 4 layers"),
+        ("a.jsonl.gz", lambda: gzip.compress(b'{"text": "') + gzip.compress(b"a " * 2**19) * 2**14, "268,435,456"),
+        ("a.txt.gz", lambda: gzip.compress(b"some words here\n" * 2**16) * 2**14, "1,073,741,824"),
+    ],
+    ids=["nesting", "archives", "line", "document"],
+)
+@pytest.mark.slow
+def test_text_past_a_limit(tmp_path, name, make, limit):
+    (tmp_path / name).write_bytes(make())
+    flags = {"input_path": tmp_path / name, "output_prefix": tmp_path / "out", "model_name": "bytes"}
+    assert limit in refusal("prepare", *as_arguments(flags))
+
+
+@pytest.mark.slow
+def test_compressed_ids_that_claim_to_be_huge(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a_ids.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in ("lens", "ids"):
+            with archive.open(f"{name}.npy", "w") as stream:
+                np.save(stream, np.ones(1, np.int32))
+        archive.getinfo("ids.npy").file_size = 2**31 + 1
+    assert "at most 2,147,483,648" in refusal("inspect", tmp_path / "a")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "flag", "bound"),
+    [
+        ("train", "seed", 2**63),
+        *(("train", flag, 10**9) for flag in ("num_train_epochs", "exit_duration_in_mins", "comm_timeout")),
+        ("plan", "train_tokens", 10**18),
+        ("plan", "memory_gb", 10**9),
+    ],
+)
+def test_a_number_at_its_bound(workspace, command, flag, bound):
+    length = {"max_steps": None} if command == "train" else {}
+    assert f"--{flag} is '{bound}', but must be below" in refusal_of(command, workspace, **length, **{flag: bound})
+
+
+@pytest.mark.slow
+def test_a_huge_tokenizer_to_train(tmp_path):
+    flags = {"input_path": tmp_path, "output_prefix": tmp_path / "out", "train_tokenizer": 2**24}
+    assert "must be below 16777216" in refusal("prepare", *as_arguments(flags))
