@@ -47,9 +47,7 @@ def vocabulary_as_json(folder: Path) -> bytes:
         return read_json_object(folder / name) if (folder / name).exists() else {}
 
     vocabulary = read_json_object(folder / "vocab.json")
-    added = {token: index for token, index in vocabulary.items() if token == END_OF_TEXT} | optional(
-        "added_tokens.json"
-    )
+    added = {token: index for token, index in vocabulary.items() if token == END_OF_TEXT}
     try:
         lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
         merges = [line for line in lines if line and not line.startswith("#version")]

@@ -6,6 +6,7 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import cast
@@ -17,7 +18,17 @@ from gpt_static.errors import InputError
 from gpt_static.registry import BUILT_IN
 from gpt_static.tokenizer.bpe import vocabulary_as_json
 from gpt_static.tokenizer.paddlenlp import named_resource, require_extra
-from gpt_static.tokenizer.spec import CPM_FILE, JSON_FILES, SPEC_FILE, Ids, TokenizerSpec
+from gpt_static.tokenizer.settings import with_added_tokens
+from gpt_static.tokenizer.spec import (
+    ADDED_FILE,
+    CPM_FILE,
+    JSON_FILES,
+    SPEC_FILE,
+    TEMPLATE_FILES,
+    TEMPLATE_FOLDER,
+    Ids,
+    TokenizerSpec,
+)
 
 __all__ = ["Tokenizer", "TokenizerSpec", "has_tokenizer", "load_tokenizer"]
 
@@ -70,13 +81,13 @@ class ByteTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """Whatever a tokenizer.json describes."""
+    """Whatever a tokenizer.json describes, with the tokens that the files beside it add."""
 
-    def __init__(self, name: str, files: Mapping[str, bytes]) -> None:
+    def __init__(self, name: str, files: Mapping[str, bytes], rows: int | None = None) -> None:
         import tokenizers
 
         try:
-            self._compiled = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode("utf-8-sig")).compile()
+            self._compiled = tokenizers.Tokenizer.from_str(with_added_tokens(files, rows).decode("utf-8-sig")).compile()
             vocabulary = self._compiled.get_vocab()
             eos_id = next((vocabulary[token] for token in _eos_tokens(files) if token in vocabulary), None)
             self.spec = TokenizerSpec(name, "huggingface", max(vocabulary.values()) + 1, eos_id, files)
@@ -145,35 +156,54 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in (SPEC_FILE, "tokenizer.json", "vocab.json", CPM_FILE))
 
 
-def load_tokenizer(name_or_path: str) -> Tokenizer:
-    """Open `bytes`, a preset's tokenizer, a tokenizer.json, a tokenizer or checkpoint folder, or a hub model's."""
+def load_tokenizer(name_or_path: str, rows: int | None = None) -> Tokenizer:
+    """Open `bytes`, a preset's tokenizer, a tokenizer.json, a tokenizer or checkpoint folder, or a hub model's.
+
+    `rows` is a model's vocabulary size. Tokens that only the settings add are left out from there on.
+    """
     if name_or_path == "bytes":
         return ByteTokenizer()
     if preset := presets_of(BUILT_IN).get(name_or_path):
         if preset.tokenizer is None:
             require_extra(f"The SentencePiece tokenizer {name_or_path}", "paddlenlp")
             return CpmTokenizer(name_or_path, named_resource(name_or_path, "tokenizer").read_bytes())
-        return HuggingFaceTokenizer(preset.tokenizer, _download(preset.tokenizer))
+        return HuggingFaceTokenizer(preset.tokenizer, _download(preset.tokenizer), rows)
     path = Path(os.path.expanduser(name_or_path))
     if os.path.isfile(path / SPEC_FILE):
-        return restore_tokenizer(TokenizerSpec.load(path))
+        spec = TokenizerSpec.load(path)
+        if spec.kind == "huggingface":  # Files may have been added to the folder since.
+            return HuggingFaceTokenizer(spec.name, _read_files(path), rows)
+        return restore_tokenizer(replace(spec, files={**spec.files, **_read_templates(path)}))
     if os.path.isfile(path / CPM_FILE) and not os.path.exists(path / "tokenizer.json"):
-        return CpmTokenizer(name_or_path, (path / CPM_FILE).read_bytes())
+        return _carrying(CpmTokenizer(name_or_path, (path / CPM_FILE).read_bytes()), _read_templates(path))
     if os.path.exists(path):
-        return HuggingFaceTokenizer(name_or_path, _read_files(path))
+        return HuggingFaceTokenizer(name_or_path, _read_files(path), rows)
     if name_or_path.startswith((".", "/", "~")) or name_or_path.endswith((".json", "/")):
         raise InputError(f"The tokenizer {name_or_path} does not exist. {_CHOICES}")
-    return HuggingFaceTokenizer(name_or_path, _download(name_or_path))
+    return HuggingFaceTokenizer(name_or_path, _download(name_or_path), rows)
 
 
 def restore_tokenizer(spec: TokenizerSpec) -> Tokenizer:
     if spec.kind == "bytes":
-        return ByteTokenizer()
+        return _carrying(ByteTokenizer(), spec.files)
     if spec.kind == "huggingface":
-        return HuggingFaceTokenizer(spec.name, spec.files)
+        return HuggingFaceTokenizer(spec.name, spec.files, spec.vocab_size)
     if spec.kind == "cpm":
-        return CpmTokenizer(spec.name, spec.files.get(CPM_FILE, b""))
+        return _carrying(CpmTokenizer(spec.name, spec.files.get(CPM_FILE, b"")), spec.files)
     raise InputError(f"The tokenizer {spec.name} is of the unknown kind {spec.kind!r}. Upgrade gpt-static.")
+
+
+def _carrying(tokenizer: Tokenizer, files: Mapping[str, bytes]) -> Tokenizer:
+    tokenizer.spec = replace(tokenizer.spec, files={**tokenizer.spec.files, **files})
+    return tokenizer
+
+
+def _read_templates(folder: Path) -> dict[str, bytes]:
+    paths = [*(folder / name for name in TEMPLATE_FILES), *sorted((folder / TEMPLATE_FOLDER).glob("?*.jinja"))]
+    try:
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.exists()}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 def _read_files(path: Path) -> dict[str, bytes]:
@@ -183,8 +213,8 @@ def _read_files(path: Path) -> dict[str, bytes]:
         files = {"tokenizer.json": vocabulary_as_json(path) if as_vocabulary else main.read_bytes()}
         # Settings beside a file of another name may well be another tokenizer's.
         if main.name == "tokenizer.json":
-            settings = [main.with_name(name) for name in JSON_FILES[1:]]
-            files |= {file.name: file.read_bytes() for file in settings if file.exists()}
+            settings = [main.with_name(name) for name in (*JSON_FILES[1:], ADDED_FILE)]
+            files |= {file.name: file.read_bytes() for file in settings if file.exists()} | _read_templates(main.parent)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. {_CHOICES}") from None
     return files
@@ -198,12 +228,16 @@ def _download(repository: str) -> dict[str, bytes]:
             return Path(hf_hub_download(repository, name)).read_bytes()
         except errors.EntryNotFoundError:
             # Offline, a file that the hub is known to lack fails like one that was never fetched.
-            if name == "tokenizer.json" or try_to_load_from_cache(repository, name) is None:
+            # Most models lack the other files, so a cache without them must do.
+            if name == "tokenizer.json" or (
+                name in JSON_FILES[:2] and try_to_load_from_cache(repository, name) is None
+            ):
                 raise
             return None
 
     try:
-        return {name: content for name in JSON_FILES[:2] if (content := fetch(name)) is not None}
+        names = (*JSON_FILES, ADDED_FILE, *TEMPLATE_FILES)
+        return {name: content for name in names if (content := fetch(name)) is not None}
     except Exception as error:  # The errors of the hub and of its HTTP client share no other base.
         raise InputError(
             f"Cannot get the tokenizer {repository!r} from the Hugging Face hub ({type(error).__name__}). "

@@ -1,5 +1,6 @@
 """A tokenizer as plain data, which travels from `prepare` through the dataset into each checkpoint."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,9 +17,16 @@ Ids = NDArray[np.integer[Any]]
 
 VERSION = 1
 SPEC_FILE = "gpt_static_tokenizer.json"
-JSON_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+SETTINGS_FILE, SPECIAL_FILE, ADDED_FILE = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+JSON_FILES = ("tokenizer.json", SETTINGS_FILE, SPECIAL_FILE)
 CPM_FILE = "sentencepiece.model"
 TOKENIZER_FILES = (*JSON_FILES, CPM_FILE)
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+TEMPLATE_FOLDER = "additional_chat_templates"
+
+
+def is_template(name: str) -> bool:
+    return name in TEMPLATE_FILES or bool(re.fullmatch(rf"{TEMPLATE_FOLDER}/[^/\0]+\.jinja", name))
 
 
 class Versioned(msgspec.Struct):
@@ -27,7 +35,7 @@ class Versioned(msgspec.Struct):
     version: int
 
 
-class TokenizerRecord(msgspec.Struct):
+class TokenizerRecord(msgspec.Struct, omit_defaults=True):
     """A `TokenizerSpec` as it is stored, with only the names of its files."""
 
     name: str
@@ -35,10 +43,14 @@ class TokenizerRecord(msgspec.Struct):
     vocab_size: int
     eos_id: int | None
     files: list[str]
+    extras: list[str] = msgspec.field(default_factory=list)
+    """Added tokens and chat templates. They are apart because earlier releases refuse new names in `files`."""
 
     def __post_init__(self) -> None:
         # Datasets are passed around, and these names become paths in a checkpoint.
-        if unknown := [name for name in self.files if name not in TOKENIZER_FILES]:
+        unknown = [name for name in self.files if name not in TOKENIZER_FILES]
+        unknown += [name for name in self.extras if name != ADDED_FILE and not is_template(name)]
+        if unknown:
             raise ValueError(f"{unknown[0]} is not a tokenizer's file")
 
 
@@ -56,9 +68,10 @@ class TokenizerSpec:
         """Write the files from which `load_tokenizer(folder)` restores this tokenizer."""
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             with atomic_file(folder / name) as stream:
                 stream.write(content)
-        write_json(folder / SPEC_FILE, {"version": VERSION} | msgspec.structs.asdict(self.to_record()))
+        write_json(folder / SPEC_FILE, {"version": VERSION} | msgspec.to_builtins(self.to_record()))
 
     @classmethod
     def load(cls, folder: Path) -> "TokenizerSpec":
@@ -77,9 +90,11 @@ class TokenizerSpec:
         )
 
     def to_record(self) -> TokenizerRecord:
-        return TokenizerRecord(self.name, self.kind, self.vocab_size, self.eos_id, list(self.files))
+        files = [name for name in self.files if name in TOKENIZER_FILES]
+        extras = [name for name in self.files if name not in TOKENIZER_FILES]
+        return TokenizerRecord(self.name, self.kind, self.vocab_size, self.eos_id, files, extras)
 
     @classmethod
     def from_record(cls, record: TokenizerRecord, read: Callable[[str], bytes]) -> "TokenizerSpec":
-        files = {name: read(name) for name in record.files}
+        files = {name: read(name) for name in (*record.files, *record.extras)}
         return cls(record.name, record.kind, record.vocab_size, record.eos_id, files)

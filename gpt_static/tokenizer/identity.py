@@ -1,0 +1,98 @@
+"""Whether two tokenizers give the same ids, whatever their names and however their files are written."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from gpt_static.errors import InputError
+from gpt_static.tokenizer.bpe import bytes_as_json
+from gpt_static.tokenizer.settings import reading, vocabulary_of, with_added_tokens
+from gpt_static.tokenizer.spec import ADDED_FILE, CPM_FILE, JSON_FILES, TokenizerSpec
+
+Use = tuple[str, TokenizerSpec]
+"""Words such as "The dataset X was made with", and the tokenizer that ends them."""
+
+
+def identity(spec: TokenizerSpec) -> str:
+    """A digest of what turns text into ids. It is worked out from the files, and may change between releases."""
+    if spec.kind == "cpm":
+        return _digest(spec.files.get(CPM_FILE, b""))
+    if spec.kind not in ("bytes", "huggingface"):
+        raise InputError(f"The tokenizer {spec.name} is of the unknown kind {spec.kind!r}. Upgrade gpt-static.")
+    files = {"tokenizer.json": bytes_as_json()} if spec.kind == "bytes" else spec.files
+    with reading(spec.name):
+        return _identity(tuple((name, files[name]) for name in (*JSON_FILES, ADDED_FILE) if name in files), spec.eos_id)
+
+
+def are_alike(one: TokenizerSpec, other: TokenizerSpec) -> bool:
+    return (one.kind, one.files) == (other.kind, other.files) or identity(one) == identity(other)
+
+
+def check_alike(uses: Iterable[Use], fix: str, *, allow: bool, ends: bool = False) -> tuple[str, ...]:
+    """Refuse the first that is unlike the first of all, or with `allow` return a warning.
+
+    With `ends`, they must also end a text with the same id.
+    """
+    first = None
+    for use in uses:
+        first = first or use
+        if not are_alike(first[1], use[1]):
+            message = f"{_shown(first)}, but {_shown(use)}, which gives other ids."
+        elif ends and first[1].eos_id != use[1].eos_id:
+            message = (
+                f"{_shown(first)}, but {_shown(use)}, which ends a text with {use[1].eos_id}, not {first[1].eos_id}."
+            )
+        else:
+            continue
+        if allow:
+            return (message,)
+        raise InputError(f"{message} {fix}")
+    return ()
+
+
+def _shown(use: Use) -> str:
+    words, spec = use
+    return f"{words} the tokenizer {spec.name} ({spec.vocab_size:,} tokens, identity {identity(spec)})"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+@lru_cache(maxsize=8)
+def _identity(files: tuple[tuple[str, bytes], ...], eos_id: int | None) -> str:
+    import tokenizers
+
+    description = with_added_tokens(dict(files)).decode("utf-8-sig")
+    try:
+        # The library writes each version and spelling of the format in one way, but for the defaults.
+        content = json.loads(tokenizers.Tokenizer.from_str(description).to_str())
+    except Exception as error:  # It has no error class of its own.
+        raise ValueError(error) from None
+    model, ids = content["model"], vocabulary_of(content)
+    if isinstance(model["vocab"], dict):
+        del model["vocab"]  # An added token may or may not be listed here too. A Unigram's list holds its scores.
+    if model.get("unk_token") is None:
+        model.pop("fuse_unk", None)
+    steps = {name: _steps(content.get(name)) for name in ("normalizer", "piece_normalizer", "pre_tokenizer")}
+    flags = ("single_word", "lstrip", "rstrip", *(["normalized"] if steps["normalizer"] else []))
+    # Exports name end-of-text as a special token, also where the source did not.
+    whole: dict[int | None, list[str]] = {} if eos_id is None else {eos_id: []}
+    whole |= {ids[token["content"]]: [f for f in flags if token.get(f)] for token in content.get("added_tokens") or ()}
+    return _digest(json.dumps([ids, _set_options(model), steps, whole], sort_keys=True).encode())
+
+
+def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The same list however the sequences are nested."""
+    if step is None:
+        return []
+    if step.get("type") != "Sequence":
+        return [step]
+    return [leaf for parts in step.values() if isinstance(parts, list) for part in parts for leaf in _steps(part)]
+
+
+def _set_options(model: dict[str, Any]) -> dict[str, Any]:
+    """An option that is off may be absent, null, false or empty."""
+    return {key: value for key, value in model.items() if value or type(value) is int}

@@ -1,0 +1,108 @@
+"""The tokens that the files beside a tokenizer.json add to it or name, read as transformers reads them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from gpt_static.errors import InputError
+from gpt_static.tokenizer.bpe import bytes_as_json
+from gpt_static.tokenizer.spec import ADDED_FILE, SETTINGS_FILE, SPECIAL_FILE, TokenizerSpec
+
+# New tokens are numbered in this order.
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn JSON of the wrong form into a refusal."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise InputError(f"The files of the tokenizer {name} are not valid ({error}). Copy them again.") from None
+
+
+def settings_of(files: Mapping[str, bytes]) -> dict[str, Any]:
+    """tokenizer_config.json with special_tokens_map.json, which yields only to the newer form of the first."""
+    settings, special = (json.loads(files.get(name, b"{}")) for name in (SETTINGS_FILE, SPECIAL_FILE))
+    if "added_tokens_decoder" in settings:
+        return {**settings, **{key: value for key, value in special.items() if not settings.get(key)}}
+    return {**settings, **special}
+
+
+def spelling(token: Any) -> Any:
+    """A token is given as its text, or as an object with flags."""
+    return token["content"] if isinstance(token, dict) else token
+
+
+def vocabulary_of(content: Mapping[str, Any]) -> dict[str, int]:
+    """The ids of a parsed tokenizer.json. Its library numbers added tokens in turn, whatever ids they state."""
+    base = content["model"]["vocab"]
+    ids = dict(base) if isinstance(base, dict) else {token: index for index, (token, _) in enumerate(base)}
+    for token in content.get("added_tokens") or ():
+        ids.setdefault(token["content"], len(ids))
+    return ids
+
+
+def with_added_tokens(files: Mapping[str, bytes], rows: int | None = None) -> bytes:
+    """tokenizer.json with the tokens of the other files, as far as their ids are below `rows`."""
+    original, settings = files["tokenizer.json"], settings_of(files)
+    named = [_entry(token, special=True) for token in _named_tokens(settings)]
+    if overrules := "added_tokens_decoder" in settings:
+        numbered = sorted((settings["added_tokens_decoder"] or {}).items(), key=lambda item: int(item[0]))
+        listed = [_entry(token, special=False) for _, token in numbered]
+    else:
+        added, special = json.loads(files.get(ADDED_FILE, b"{}")), {token["content"] for token in named}
+        listed = [_entry(token, special=token in special) for token in sorted(added, key=added.__getitem__)]
+    if not listed and not named:
+        return original
+    content = json.loads(original)
+    ids = vocabulary_of(content)
+    before = {token["content"]: token for token in content.get("added_tokens") or ()}
+    tokens = dict(before)
+    for place, token in enumerate([*listed, *named]):
+        text = token["content"]
+        if text in tokens:
+            if overrules and place < len(listed):
+                tokens[text] = tokens[text] | token
+        elif text and (text in ids or rows is None or len(ids) < rows):
+            tokens[text] = {"id": ids.setdefault(text, len(ids)), **token}
+    return original if tokens == before else json.dumps(content | {"added_tokens": [*tokens.values()]}).encode()
+
+
+def description_of(spec: TokenizerSpec) -> bytes:
+    """One tokenizer.json that says all that decides the ids. Not for SentencePiece."""
+    with reading(spec.name):
+        return bytes_as_json() if spec.kind == "bytes" else with_added_tokens(spec.files, spec.vocab_size)
+
+
+def special_ids(spec: TokenizerSpec) -> tuple[dict[str, int], set[int]]:
+    """The ids of the tokens that have a role, such as `bos_token`, and of all that are matched whole."""
+    if spec.kind == "cpm":
+        return {}, set(range(spec.vocab_size))  # Its control pieces are not marked.
+    description = description_of(spec)
+    with reading(spec.name):
+        content, settings = json.loads(description), settings_of(spec.files)
+        ids = vocabulary_of(content)
+        roles = {role: ids[text] for role in _ROLES if (text := spelling(settings.get(role))) in ids}
+        return roles, {ids[token["content"]] for token in content.get("added_tokens") or ()}
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> Iterator[Any]:
+    others = (key for key in settings if key.endswith("_token") and key not in _ROLES)
+    yield from (settings[key] for key in (*_ROLES, *others) if isinstance(settings.get(key), str | dict))
+    for key in ("extra_special_tokens", "additional_special_tokens"):
+        tokens = settings.get(key) or []
+        if not isinstance(tokens, list | dict):
+            raise ValueError(f"{key} must be a list")
+        yield from tokens.values() if isinstance(tokens, dict) else tokens
+
+
+def _entry(token: Any, special: bool) -> dict[str, Any]:
+    given = token if isinstance(token, dict) else {"content": token}
+    if not isinstance(given["content"], str):
+        raise ValueError(f"the token {given['content']!r} is not text")
+    special = special or bool(given.get("special"))
+    flags = {"normalized": not special, **given, "special": special}
+    return {"content": given["content"], **{flag: bool(flags.get(flag)) for flag in _FLAGS}}
