@@ -11,6 +11,7 @@ from fractions import Fraction
 from gpt_static.data.blend import Blend
 from gpt_static.data.corpus import Corpus, find_prefixes, open_corpus
 from gpt_static.errors import InputError
+from gpt_static.tokenizer.identity import check_alike
 
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?", re.ASCII)
 
@@ -35,13 +36,13 @@ class Mixture:
         known = [(name, corpus.tokenizer) for name, corpus in corpora.items() if corpus.tokenizer]
         self.tokenizer = known[0][1] if known else None
         self.eos_id = self.tokenizer.eos_id if self.tokenizer else None
-        for name, tokenizer in known:
-            first = known[0][1]
-            if (tokenizer.vocab_size, tokenizer.eos_id) != (first.vocab_size, first.eos_id):
-                raise InputError(
-                    f"--input_dir: {known[0][0]} was made with the tokenizer {first.name}, but {name} with "
-                    f"{tokenizer.name}. Prepare them with the same one, or name one dataset by its prefix."
-                )
+        self.warnings: tuple[str, ...] = ()
+
+    def check_tokenizers(self, allow_mismatch: bool) -> None:
+        known = ((name, corpus.tokenizer) for name, corpus in self.corpora.items() if corpus.tokenizer)
+        uses = ((f"{name} in --input_dir was made with", tokenizer) for name, tokenizer in known)
+        fix = "Prepare them with one, name one dataset by its prefix, or train with --allow_tokenizer_mismatch."
+        self.warnings = check_alike(uses, fix, allow=allow_mismatch, ends=True)
 
     @property
     def fingerprint(self) -> str:
@@ -75,8 +76,14 @@ class Mixture:
         return Blends(blend("train"), blend("valid"), blend("test"), tuple(notes))
 
 
-def open_mixture(input_dir: str, blend: str = "size") -> Mixture:
+def open_mixture(input_dir: str, blend: str = "size", allow_tokenizer_mismatch: bool = False) -> Mixture:
     """Open a prefix, every dataset in a folder, or weighted prefixes such as "0.3 a 0.7 b"."""
+    mixture = _open(input_dir, blend)
+    mixture.check_tokenizers(allow_tokenizer_mismatch)
+    return mixture
+
+
+def _open(input_dir: str, blend: str) -> Mixture:
     weighted = parse_weighted(input_dir)
     if weighted is None:
         corpora = [open_corpus(prefix) for prefix in find_prefixes(input_dir)]
