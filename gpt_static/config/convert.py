@@ -26,7 +26,12 @@ class ConvertConfig:
     )
     overwrite: bool = option(False, help="Replace the model at the destination if there is one.")
     plugins: tuple[str, ...] = plugins_option()
+    allow_tokenizer_mismatch: bool = option(
+        False, help="Only warn if --tokenizer_name_or_path gives other ids than the source's tokenizer."
+    )
 
     def __post_init__(self) -> None:
+        if self.allow_tokenizer_mismatch and self.tokenizer_name_or_path is None:
+            raise InputError("--allow_tokenizer_mismatch has no meaning without --tokenizer_name_or_path. Drop it.")
         if self.weights_format == "pdparams" and self.to != "paddlenlp":
             raise InputError(f"--weights_format is pdparams, but --to {self.to} writes safetensors. Drop the flag.")

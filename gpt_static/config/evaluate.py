@@ -24,12 +24,17 @@ class EvaluateConfig:
     )
     json_key: str = option("text", help="The key that holds the text in each line of JSON.")
     encoding: str = option("utf-8", help="The encoding of a file that has no byte-order mark, such as gbk.")
+    allow_tokenizer_mismatch: bool = option(
+        False, help="Only warn if the tokenizer of --input_dir, or --tokenizer, gives other ids than the model's."
+    )
     json: bool = option(False, help="Print the result as one JSON object.")
     model: LoadingOptions = field(default_factory=LoadingOptions)
 
     def __post_init__(self) -> None:
         if sum(source is not None for source in (self.text, self.input_dir, self.last_word)) != 1:
             raise InputError("Name what to score with exactly one of --text, --input_dir and --last_word.")
+        if self.allow_tokenizer_mismatch and self.input_dir is None and self.model.tokenizer is None:
+            raise InputError("--allow_tokenizer_mismatch has no meaning without --input_dir or --tokenizer. Drop it.")
         unused = {"last_word": ("stride", "max_tokens"), "input_dir": ("data_format", "json_key", "encoding")}
         for source, names in unused.items():
             for name in names:

@@ -27,6 +27,9 @@ class ModelOptions:
     tokenizer_name_or_path: str | None = option(
         None, help="The tokenizer that checkpoints carry. By default, the dataset's or the model's."
     )
+    allow_tokenizer_mismatch: bool = option(
+        False, help="Only warn if the tokenizers of the datasets, the model and the checkpoint give different ids."
+    )
     max_seq_len: int | None = option(
         None, at_least=1, help="Tokens in a sample. By default 1024, or the model's positions if it has fewer."
     )

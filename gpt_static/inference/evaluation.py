@@ -14,7 +14,14 @@ from gpt_static.inference.windows import sliding_windows
 def evaluate(config: EvaluateConfig, progress: Callable[[int, int], None]) -> Score:
     """`progress` is told how many tokens have been scored, and how many will be."""
     options = config.model
-    model = Pretrained(config.name_or_path, options.tokenizer, options.device, options.plugins, options.dtype)
+    model = Pretrained(
+        config.name_or_path,
+        options.tokenizer,
+        options.device,
+        options.plugins,
+        options.dtype,
+        allow_mismatch=config.allow_tokenizer_mismatch,
+    )
     scores, tokens = _scores(model, config)
     total = Score()
     for score in scores:
@@ -40,7 +47,8 @@ def _scores(model: Pretrained, config: EvaluateConfig) -> tuple[Iterator[Score],
     if stride > length:
         raise InputError(f"--stride is {stride}, which would skip tokens. It may be at most the window's {length}.")
     if config.input_dir is not None:
-        source, ids = f"--input_dir {config.input_dir}", material.dataset_ids(config.input_dir, model)
+        source = f"--input_dir {config.input_dir}"
+        ids = material.dataset_ids(config.input_dir, model, config.allow_tokenizer_mismatch)
     else:
         source, ids = f"--text {config.text}", material.text_ids(str(config.text), config, model)
     if len(ids) < 2:

@@ -10,13 +10,14 @@ from gpt_static.config.evaluate import EvaluateConfig
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.corpus import open_corpus
 from gpt_static.data.store import Ids
-from gpt_static.errors import InputError
+from gpt_static.errors import InputError, warn
 from gpt_static.inference.generation import end_of_text
 from gpt_static.inference.pretrained import Pretrained
 from gpt_static.inference.scoring import Passage
 from gpt_static.inference.windows import common_length
 from gpt_static.prepare.readers import Source, find_sources, read_documents
 from gpt_static.prepare.text_file import read_lines
+from gpt_static.tokenizer.identity import check_alike
 from gpt_static.tokenizer.loading import Tokenizer
 
 _DOCUMENTS_AT_ONCE = 256
@@ -37,16 +38,13 @@ def text_ids(path: str, config: EvaluateConfig, model: Pretrained) -> Ids:
     return np.concatenate([joint[:0], *parts[1:]])
 
 
-def dataset_ids(input_dir: str, model: Pretrained) -> Ids:
+def dataset_ids(input_dir: str, model: Pretrained, allow_mismatch: bool = False) -> Ids:
     corpus = open_corpus(input_dir)
-    corpus.check_ids(model.config.vocab_size)
     if corpus.tokenizer and model.has_tokenizer:
-        own = model.tokenizer.spec
-        if (corpus.vocab_size, corpus.eos_id) != (own.vocab_size, own.eos_id):
-            raise InputError(
-                f"--input_dir {input_dir} was made with the tokenizer {corpus.tokenizer.name}, but the model's is "
-                f"{own.name}. Prepare the text with the model's, or pass it as --text."
-            )
+        uses = [(f"--input_dir {input_dir} was made with", corpus.tokenizer), ("the model has", model.tokenizer.spec)]
+        fix = "Prepare the text with the model's, pass it as --text, or pass --allow_tokenizer_mismatch."
+        warn(*check_alike(uses, fix, allow=allow_mismatch, ends=True))
+    corpus.check_ids(model.config.vocab_size)
     return corpus.ids
 
 

@@ -23,7 +23,10 @@ class Pretrained:
         device: str | None,
         plugins: Sequence[str] = (),
         dtype: str = "float32",
+        *,
+        allow_mismatch: bool = True,
     ) -> None:
+        """Without `allow_mismatch`, a `tokenizer` that is unlike the model's own is refused, not warned of."""
         if device not in (None, "cpu", "gpu"):
             raise InputError(f"--device is {device!r}, which gpt-static does not support. Use cpu or gpu.")
         if dtype not in ("float32", "bfloat16", "float16"):
@@ -35,6 +38,8 @@ class Pretrained:
         warn(*self._origin.warnings)
         self.config = self._origin.config
         self._named_tokenizer = None if tokenizer is None else self._fitting(os.fspath(tokenizer))
+        if self._named_tokenizer:
+            warn(*self._origin.check_tokenizer("--tokenizer", self._named_tokenizer.spec, allow=allow_mismatch))
 
     @property
     def has_tokenizer(self) -> bool:
@@ -47,7 +52,7 @@ class Pretrained:
             return self._named_tokenizer
         if (name := self._own_tokenizer()) is None:
             raise InputError(f"{self._name} holds no tokenizer. Name the one that it was trained with in --tokenizer.")
-        return self._fitting(name)
+        return self._fitting(name, self.config.vocab_size)
 
     def start(self) -> "Decoder":
         """Start Paddle, and read the weights."""
@@ -69,8 +74,8 @@ class Pretrained:
             return self._name  # A preset's name stands for its tokenizer too.
         return str(folder.absolute()) if has_tokenizer(folder) else None
 
-    def _fitting(self, name: str) -> Tokenizer:
-        tokenizer = load_tokenizer(name)
+    def _fitting(self, name: str, rows: int | None = None) -> Tokenizer:
+        tokenizer = load_tokenizer(name, rows)
         if tokenizer.vocab_size > self.config.vocab_size:
             raise InputError(
                 f"The tokenizer {name} has {tokenizer.vocab_size} tokens, more than the model's vocabulary of "

@@ -10,14 +10,14 @@ from gpt_static.checkpoint.manifest import Progress
 from gpt_static.checkpoint.tensors import Piece, TensorSource
 from gpt_static.config.convert import ConvertConfig
 from gpt_static.errors import InputError, warn
-from gpt_static.files import write_json
 from gpt_static.interchange import huggingface, paddlenlp
+from gpt_static.interchange.companions import companions_of
 from gpt_static.interchange.destination import check_destination, staged
 from gpt_static.interchange.files.stored import bands
 from gpt_static.interchange.origin import Origin, open_pretrained
 from gpt_static.registry import load_plugins
 from gpt_static.tokenizer.export import export_tokenizer
-from gpt_static.tokenizer.loading import has_tokenizer, load_tokenizer
+from gpt_static.tokenizer.loading import load_tokenizer
 from gpt_static.tokenizer.spec import TokenizerSpec
 
 
@@ -41,45 +41,44 @@ def convert(config: ConvertConfig) -> Conversion:
     assert weights is not None
     origin.check(model, config.source)
     tokenizer = _tokenizer(config, origin)
-    sizes = origin.config
-    if tokenizer and sizes.eos_token_id is None:
-        sizes = replace(sizes, eos_token_id=tokenizer.eos_id)
+    companions = companions_of(origin.config, tokenizer, origin.folder)
+    sizes = companions.config
 
     notes: list[str] = []
     with staged(destination, config.overwrite) as folder:
         if config.to == "native":
-            write_json(folder / "config.json", sizes.to_json())
+            companions.save(folder)
             native.write_pieces(folder, 0, _pieces(weights, model.shapes if config.weights_only else weights.shapes))
             _write_manifest(folder, origin, config.weights_only)
         elif config.to == "paddlenlp":
             paddlenlp.write(folder, sizes, weights, safetensors=config.weights_format == "safetensors")
         else:
             notes += huggingface.write(folder, sizes, weights)
+        if config.to != "native":
+            companions.save_generation(folder)
         if tokenizer is None:
             notes.append("The source has no tokenizer. To write one, pass --tokenizer_name_or_path.")
-        elif config.to == "native":
-            tokenizer.save(folder)
-        elif not export_tokenizer(tokenizer, folder, config.to):
+        elif config.to != "native" and not export_tokenizer(tokenizer, folder, config.to):
             notes.append(f"The tokenizer {tokenizer.name} has no {config.to} form. Its files were copied as they are.")
     return Conversion(destination, origin.description, model.size, tuple(notes))
 
 
 def _tokenizer(config: ConvertConfig, origin: Origin) -> TokenizerSpec | None:
     name = config.tokenizer_name_or_path
-    if name is None:
-        if origin.folder and not has_tokenizer(origin.folder):
+    if name is None and origin.folder:
+        if (own := origin.own_tokenizer()) is None:
             return None
-        name = (
-            str(origin.folder.absolute())
-            if origin.folder
-            else (origin.preset and origin.preset.tokenizer) or config.source
-        )
-    tokenizer = load_tokenizer(name).spec
+        name, tokenizer = str(origin.folder.absolute()), own.spec
+    else:
+        name = (origin.preset and origin.preset.tokenizer) or config.source if name is None else name
+        tokenizer = load_tokenizer(name).spec
     if tokenizer.vocab_size > origin.config.vocab_size:
         raise InputError(
             f"The tokenizer {name} has {tokenizer.vocab_size} tokens, more than the model's vocabulary of "
             f"{origin.config.vocab_size}. Name the model's own with --tokenizer_name_or_path."
         )
+    if config.tokenizer_name_or_path is not None:
+        warn(*origin.check_tokenizer("--tokenizer_name_or_path", tokenizer, allow=config.allow_tokenizer_mismatch))
     return tokenizer
 
 

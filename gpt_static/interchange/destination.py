@@ -9,11 +9,12 @@ from pathlib import Path
 
 from gpt_static.errors import InputError
 from gpt_static.files import sync
-from gpt_static.tokenizer.spec import SPEC_FILE, TOKENIZER_FILES
+from gpt_static.interchange.companions import GENERATION_FILE
+from gpt_static.tokenizer.spec import ADDED_FILE, SPEC_FILE, TEMPLATE_FILES, TEMPLATE_FOLDER, TOKENIZER_FILES
 
 _MODEL_FILES = frozenset(
     {"config.json", "static_vars", "model.safetensors", "model_state.pdparams", "vocab.json", "merges.txt"}
-    | {SPEC_FILE, *TOKENIZER_FILES}
+    | {SPEC_FILE, *TOKENIZER_FILES, ADDED_FILE, *TEMPLATE_FILES, TEMPLATE_FOLDER, GENERATION_FILE}
 )
 
 

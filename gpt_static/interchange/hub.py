@@ -5,7 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpt_static.errors import InputError
+from gpt_static.interchange.companions import GENERATION_FILE
 from gpt_static.interchange.files.weight_files import INDEX, read_index
+from gpt_static.tokenizer.spec import ADDED_FILE, SETTINGS_FILE, SPECIAL_FILE, TEMPLATE_FILES
 
 
 def is_hub_name(name: str) -> bool:
@@ -25,7 +27,8 @@ def download(name: str, check_config: Callable[[Path], object]) -> Path:
             raise InputError(f"{name} on the Hugging Face hub has no safetensors weights, or they are out of reach.")
         for piece in sorted(set(read_index(index).values())):
             _fetch(name, piece)
-    _fetch(name, "tokenizer_config.json")
+    for file in (SETTINGS_FILE, SPECIAL_FILE, ADDED_FILE, *TEMPLATE_FILES, GENERATION_FILE):
+        _fetch(name, file)
     if _fetch(name, "tokenizer.json") is None and _fetch(name, "vocab.json"):
         _fetch(name, "merges.txt")
     return config.parent

@@ -21,7 +21,10 @@ from gpt_static.model.config_file import CONFIG_NAMES, Reading, config_file, rea
 from gpt_static.model.family import Family
 from gpt_static.model.table import Model
 from gpt_static.registry import BUILT_IN, MissingPluginError, Registry
+from gpt_static.tokenizer.identity import check_alike
+from gpt_static.tokenizer.loading import Tokenizer, has_tokenizer, load_tokenizer
 from gpt_static.tokenizer.paddlenlp import named_resource
+from gpt_static.tokenizer.spec import TokenizerSpec
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,21 @@ class Origin:
     def check(self, model: Model, where: object) -> None:
         if self.weights is not None:
             check_shapes(self.weights.shapes, model.shapes, where, self.extensions.optimizer_state)
+
+    def own_tokenizer(self) -> Tokenizer | None:
+        """The one in the model's folder."""
+        if self.folder is None or not has_tokenizer(self.folder):
+            return None
+        return load_tokenizer(str(self.folder.absolute()), self.config.vocab_size)
+
+    def check_tokenizer(self, flag: str, named: TokenizerSpec, *, allow: bool) -> tuple[str, ...]:
+        """Refuse one that is unlike the model's own, or with `allow` return a warning."""
+        try:
+            own = self.own_tokenizer()
+        except InputError as error:
+            return (f"The model's own tokenizer is not checked. {error}",)
+        uses = [(f"{flag} names", named), (f"the model {self.folder} has", own.spec)] if own else []
+        return check_alike(uses, "Drop the flag, or pass --allow_tokenizer_mismatch.", allow=allow)
 
 
 def open_model(name_or_path: str, registry: Registry = BUILT_IN) -> Origin:

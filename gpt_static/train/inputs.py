@@ -13,6 +13,7 @@ from gpt_static.config.profiler import ProfilerOptions, parse_profiler_options
 from gpt_static.config.train import DEFAULT_SEQ_LEN, TrainConfig, parse_split
 from gpt_static.data.mixture import Blends, Mixture, open_mixture
 from gpt_static.errors import InputError
+from gpt_static.interchange.companions import Companions, companions_of
 from gpt_static.interchange.origin import Origin, open_model
 from gpt_static.model.config_file import family_of
 from gpt_static.model.family import Family
@@ -20,9 +21,8 @@ from gpt_static.model.table import Model
 from gpt_static.optim.optimizer import Optimizer, make_optimizer, state_kinds, state_shapes
 from gpt_static.planning.fit import fit_layout
 from gpt_static.registry import Extension, Registry, load_plugins
-from gpt_static.tokenizer.loading import has_tokenizer, load_tokenizer
-from gpt_static.tokenizer.spec import TokenizerSpec
 from gpt_static.train.callback import Callback
+from gpt_static.train.tokenizer_choice import choose_tokenizer
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class RunInputs:
     data: Mixture
     splits: Blends
     stream: SampleStream
-    tokenizer: TokenizerSpec | None
+    companions: Companions
     profiler: ProfilerOptions | None
 
     @property
@@ -77,7 +77,8 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
     optimizer = make_optimizer(config.optimizer, registry)
     seq_len = sequence_length(config, origin.config)
     layout = choose_layout(origin.config, seq_len, config.parallel, config.batch, workers)
-    data = open_mixture(config.files.input_dir, config.files.blend)
+    data = open_mixture(config.files.input_dir, config.files.blend, config.model.allow_tokenizer_mismatch)
+    tokenizer, warnings = choose_tokenizer(config, data, origin)
     data.check_ids(origin.config.vocab_size)
     sizes = model_config(config, origin.config, registry)
     is_known = data.eos_id is None or data.eos_id in sizes.end_ids
@@ -95,7 +96,7 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
         config = replace(config, loop=replace(config.loop, max_steps=steps, num_train_epochs=None))
     return RunInputs(
         config,
-        origin,
+        replace(origin, warnings=(*origin.warnings, *warnings)),
         registry,
         model,
         optimizer,
@@ -103,7 +104,7 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
         data,
         splits,
         SampleStream(data.fingerprint, shares, seq_len, config.loop.seed),
-        _tokenizer(config, data, origin),
+        companions_of(sizes, tokenizer, origin.folder),
         _profiler(config),
     )
 
@@ -134,22 +135,6 @@ def model_config(config: TrainConfig, model: Family, registry: Registry) -> Fami
         hidden_dropout_prob=model.hidden_dropout_prob if hidden is None else hidden,
         attention_probs_dropout_prob=model.attention_probs_dropout_prob if attention is None else attention,
     )
-
-
-def _tokenizer(config: TrainConfig, data: Mixture, origin: Origin) -> TokenizerSpec | None:
-    """The one that the flag names, or else the dataset's, or else the one that came with the model."""
-    name, model = config.model.tokenizer_name_or_path, origin.config
-    if name is None:
-        if data.tokenizer is None and origin.folder and has_tokenizer(origin.folder):
-            return load_tokenizer(str(origin.folder)).spec
-        return data.tokenizer
-    tokenizer = load_tokenizer(name)
-    if tokenizer.vocab_size > model.vocab_size:
-        raise InputError(
-            f"--tokenizer_name_or_path {name} has {tokenizer.vocab_size} tokens, more than the model's vocabulary of "
-            f"{model.vocab_size}. Name the tokenizer that made the dataset."
-        )
-    return tokenizer.spec
 
 
 def _profiler(config: TrainConfig) -> ProfilerOptions | None:

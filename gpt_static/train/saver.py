@@ -18,7 +18,7 @@ from gpt_static.checkpoint import native
 from gpt_static.checkpoint.manifest import Progress
 from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.errors import RunError
-from gpt_static.files import sync, unused_name, write_json
+from gpt_static.files import sync, unused_name
 from gpt_static.machine import free_memory
 from gpt_static.program.state import State
 from gpt_static.train.inputs import RunInputs
@@ -111,9 +111,7 @@ class Saver:
 
     def _publish(self, folder: Path, progress: Progress, callbacks: Mapping[str, Any]) -> None:
         inputs = self._inputs
-        write_json(self._staging / "config.json", inputs.model.config.to_json())
-        if inputs.tokenizer:
-            inputs.tokenizer.save(self._staging)
+        inputs.companions.save(self._staging)
         counters, stream = (progress, inputs.stream) if self._with_state else (None, None)
         native.write_manifest(
             self._staging, self._peers.size, counters, stream, replace(inputs.extensions, callbacks=callbacks)

@@ -1,0 +1,80 @@
+"""What is saved beside a model's weights: its config, tokenizer and generation settings, with ids that agree."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gpt_static.files import atomic_file, read_json_object, write_json
+from gpt_static.model.family import Family
+from gpt_static.tokenizer.settings import special_ids
+from gpt_static.tokenizer.spec import TokenizerSpec
+
+GENERATION_FILE = "generation_config.json"
+_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class Companions:
+    config: Family
+    tokenizer: TokenizerSpec | None
+    generation: bytes | None
+
+    def save(self, folder: Path) -> None:
+        """As in a native checkpoint."""
+        write_json(folder / "config.json", self.config.to_json())
+        if self.tokenizer:
+            self.tokenizer.save(folder)
+        self.save_generation(folder)
+
+    def save_generation(self, folder: Path) -> None:
+        if self.generation is not None:
+            with atomic_file(folder / GENERATION_FILE) as stream:
+                stream.write(self.generation)
+
+
+def companions_of(config: Family, tokenizer: TokenizerSpec | None, source: Path | None) -> Companions:
+    """`config` has the ids that it had in the folder `source`, whose generation settings are taken."""
+    own = _with_own_ids(config, tokenizer) if tokenizer else config
+    if source is None or not (path := source / GENERATION_FILE).exists():
+        return Companions(own, tokenizer, None)
+    settings = read_json_object(path)
+    mended = dict(settings)
+    for key in _KEYS:
+        if tokenizer and _is_stale(key, _ids(settings.get(key)), config, own, tokenizer.vocab_size):
+            mended[key] = getattr(own, key)
+    content = path.read_bytes() if mended == settings else json.dumps(mended, indent=2).encode() + b"\n"
+    return Companions(own, tokenizer, content)
+
+
+def _with_own_ids(config: Family, tokenizer: TokenizerSpec) -> Family:
+    """A config is often copied from another model. Its other ids count only if its end-of-text is the tokenizer's."""
+    roles, special = special_ids(tokenizer)
+    is_own = tokenizer.eos_id is None or not config.end_ids or tokenizer.eos_id in config.end_ids
+    known = range(tokenizer.vocab_size if is_own else 0)
+    ends = tuple(token for token in config.end_ids if token in known)
+
+    def other(role: str, given: int | None) -> int | None:
+        return roles.get(role, given if is_own and given in special | {tokenizer.eos_id} else None)
+
+    return replace(
+        config,
+        eos_token_id=(config.eos_token_id if ends == config.end_ids else ends) if ends else tokenizer.eos_id,
+        bos_token_id=other("bos_token", config.bos_token_id),
+        pad_token_id=other("pad_token", config.pad_token_id),
+        eol_token_id=config.eol_token_id if config.eol_token_id in known else None,
+    )
+
+
+def _is_stale(key: str, ids: set[int], before: Family, after: Family, vocab_size: int) -> bool:
+    """Whether a generation setting is outside the vocabulary, or repeats an id that the config lost."""
+    if any(token >= vocab_size for token in ids):
+        return True
+    lost = {
+        token for name in (key, "eos_token_id") for token in _ids(getattr(before, name)) - _ids(getattr(after, name))
+    }
+    return bool(ids & lost) and not ids & _ids(getattr(after, key))
+
+
+def _ids(value: Any) -> set[int]:
+    return {token for token in (value if isinstance(value, list | tuple) else [value]) if isinstance(token, int)}
