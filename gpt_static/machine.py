@@ -1,6 +1,7 @@
 """The cores, memory, GPUs and limits of this process."""
 
 import csv
+import functools
 import os
 import re
 import resource
@@ -29,7 +30,16 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def is_amd() -> bool:
-    return "AuthenticAMD" in _read(Path("/proc/cpuinfo"))
+    return "AuthenticAMD" in _cpu_description()
+
+
+def has_avx2() -> bool:
+    return " avx2" in _cpu_description()
+
+
+@functools.cache
+def _cpu_description() -> str:
+    return _read(Path("/proc/cpuinfo"))
 
 
 def host_memory(root: Path = Path("/")) -> int:

@@ -9,13 +9,12 @@ import sys
 import warnings
 from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
 from typing import Any, TextIO
 
 import psutil
 
 from gpt_static.errors import InputError
-from gpt_static.machine import usable_cores
+from gpt_static.machine import has_avx2, is_amd, usable_cores
 
 PADDLE_VERSION = "3.3.1"
 
@@ -28,7 +27,7 @@ def start_paddle(local_workers: int = 1) -> None:
     # Paddle would use one thread.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // local_workers)))
     os.environ.setdefault("GLOG_minloglevel", "2")
-    if _is_amd_with_avx2():
+    if is_amd() and has_avx2():
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")  # The bundled MKL is three times slower on AMD without it.
     # On import, Paddle warns about a missing ccache and about using more than one thread.
     with _collector_paused(), warnings.catch_warnings(), contextlib.redirect_stderr(_Muted(sys.stderr)) as stream:
@@ -118,11 +117,3 @@ def _require_paddle() -> None:
             f"{state}, and gpt-static needs {PADDLE_VERSION}. Run: pip install paddlepaddle=={PADDLE_VERSION} "
             f"(for a GPU, paddlepaddle-gpu=={PADDLE_VERSION} from Paddle's own package index)."
         )
-
-
-def _is_amd_with_avx2() -> bool:
-    try:
-        description = Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return False
-    return "AuthenticAMD" in description and " avx2" in description
