@@ -95,7 +95,7 @@ class BatchOptions:
 class OptimizerOptions:
     """Optimizer."""
 
-    optimizer: str = option("adamw", help="`adamw`, or one that a plugin registers.")
+    optimizer: str = option("adamw", help="`adamw`, `muon`, or one that a plugin registers.")
     max_lr: float = option(1e-4, at_least=0, help="The learning rate at the end of the warm-up.")
     min_lr: float = option(1e-5, at_least=0, help="The learning rate from --decay_steps on.")
     warmup_rate: float = option(0.01, at_least=0, help="The warm-up, as a share of --decay_steps.")
@@ -117,6 +117,10 @@ class OptimizerOptions:
     adam_beta1: float = option(0.9, at_least=0, below=1, help="Decay of the first moment.")
     adam_beta2: float = option(0.999, at_least=0, below=1, help="Decay of the second moment.")
     adam_epsilon: float = option(1e-8, above=0, help="Added to the root of the second moment.")
+    muon_momentum: float = option(0.95, at_least=0, below=1, help="Decay of Muon's momentum.")
+    z_loss: float = option(
+        0.0, at_least=0, help="The weight of a loss on the square of each token's log-sum-exp of the logits."
+    )
 
     def __post_init__(self) -> None:
         if self.warmup_rate > 1:

@@ -38,6 +38,8 @@ class Parameter:
     """It maps activations to activations, unlike a table of tokens or a vector."""
     partial_gradient: bool = False
     """Each rank applies its copy to other features, so the gradient is summed over the tensor-parallel ring."""
+    interleaved: tuple[int, int] | None = None
+    """(count, run): it holds `count` logical matrices, which take turns along its last axis, `run` columns each."""
 
     @classmethod
     def column(cls, layer: str, inputs: int, outputs: int, std: float) -> Self:

@@ -1,6 +1,11 @@
-"""Other toolkits, each run in the environment that scripts/setup_peers.sh makes for it."""
+"""Other toolkits, each run in the environment that scripts/setup_peers.sh makes for it.
 
+GPT_STATIC_PEERS may name another checkout that has those environments.
+"""
+
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +14,7 @@ from tests.support.runs import ROOT
 
 def run_peer(name, script, *arguments):
     """Run tests/peers/SCRIPT under the toolkit `name`, and return what it printed."""
-    environment = ROOT / f".venv-{name}"
+    environment = Path(os.environ.get("GPT_STATIC_PEERS", ROOT)) / f".venv-{name}"
     if not (environment / "installed").exists():
         pytest.skip(f"needs {name} in an environment of its own: run scripts/setup_peers.sh")
     command = [environment / "bin" / "python", ROOT / "tests" / "peers" / script, *map(str, arguments)]
