@@ -22,15 +22,14 @@ Feed: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 class Runner:
-    """Jobs in a fixed order, each on one micro-batch. Every micro-batch meets its jobs in the order of the first."""
+    """Jobs in a given order, each on one micro-batch. Every micro-batch meets its jobs in the order of the first."""
 
     def __init__(
         self, programs: Mapping[str, Sequence[Part]], order: Sequence[tuple[str, int]], memory: Memory
     ) -> None:
-        self._programs, self._order = programs, order
+        self._programs = programs
         self._memory = memory  # Its scope owns those of the parts.
-        self._last = max(micro_batch for _, micro_batch in order)
-        self._ends = {micro_batch: index for index, (_, micro_batch) in enumerate(order)}
+        self.reorder(order)
         self._jobs: dict[str, list[Interpreter]] = {}
         self._holders: set[str] = set()
         self._first_fed: str | None = None
@@ -44,6 +43,12 @@ class Runner:
                 if part.holders:
                     self._holders.update(part.holders)
                     self._first_fed = name
+
+    def reorder(self, order: Sequence[tuple[str, int]]) -> None:
+        """Run the same jobs on another number of micro-batches from now on."""
+        self._order = order
+        self._last = max(micro_batch for _, micro_batch in order)
+        self._ends = {micro_batch: index for index, (_, micro_batch) in enumerate(order)}
 
     def run(self, feed: Feed) -> None:
         """For an order of one micro-batch."""

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from gpt_static.planning.search import Estimate
     from gpt_static.planning.workload import Workload
 
+_Plateaus = list[tuple[int, int]]
+"""Each batch size of a run, and its number of steps."""
 _NOT_PASSED_ON = (
-    *("devices", "memory_gb", "train_tokens", "top", "json"),
+    *("devices", "memory_gb", "train_tokens", "top", "json", "rampup_batch_size"),
     *("global_batch_size", "micro_batch_size", "use_recompute", "recompute_granularity", "no_recompute_layers"),
 )
 _HEADINGS = (
@@ -46,26 +48,31 @@ def run(flags: dict[str, Any]) -> None:
     workload, capacity = _workload(config, shared, named), memory_gb * 1e9
     batch = _batch(config, workload)
     if not any(choices(workload, config.devices, batch)):
+        ramp = " with each batch of --rampup_batch_size" if config.rampup_batch_size else ""
         raise InputError(
             f"No layout of --devices {config.devices} divides both this model and --global_batch_size "
-            f"{config.global_batch_size}. Use a multiple of the devices times --micro_batch_size."
+            f"{config.global_batch_size}{ramp}. Use a multiple of the devices times --micro_batch_size."
         )
     ranked = rank(workload, config.devices, batch, capacity)
     shared |= {"device": "gpu" if workload.gpu else "cpu"}
+    shared |= {"rampup_batch_size": config.rampup_batch_size} if config.rampup_batch_size else {}
     steps = command = None
+    plateaus: _Plateaus = []
     if ranked:
         if config.train_tokens:
-            steps = math.ceil(config.train_tokens / (ranked[0].choice.layout.global_batch_size * workload.seq_len))
+            schedule = batch.schedule(ranked[0].choice.layout.global_batch_size)
+            steps = schedule.steps_until(0, math.ceil(config.train_tokens / workload.seq_len))
+            plateaus = list(schedule.plateaus(0, steps))
         rest = ({"max_steps": steps} if steps else {}) | {"input_dir": "DATA", "output_dir": "OUTPUT"}
         command = f"gpt-static train {as_flags(shared | ranked[0].choice.flags() | rest)}"
     if config.json:
-        layouts = [_record(workload, each, ranked[0], steps) for each in ranked[: config.top]]
+        layouts = [_record(workload, each, ranked[0], plateaus) for each in ranked[: config.top]]
         facts = {"parameters": workload.model.size, "device": shared["device"], "max_seq_len": workload.seq_len}
         facts |= {"memory_gb": memory_gb, "checkpoint_bytes": checkpoint_bytes(workload), "max_steps": steps}
         notes = {"note": _note(workload), "assumptions": assumptions(workload)}
         print(json.dumps(facts | notes | {"layouts": layouts, "command": command}))
     elif ranked:
-        print(*_table(config, workload, ranked, memory_gb), "", *_outlook(workload, ranked[0], steps), sep="\n")
+        print(*_table(config, workload, ranked, memory_gb), "", *_outlook(workload, ranked[0], plateaus), sep="\n")
         print(f"\n{command}")
     if not ranked:
         advice = what_would_fit(workload, config.devices, batch, capacity)
@@ -123,7 +130,7 @@ def _batch(config: PlanConfig, workload: "Workload") -> BatchOptions:
     micro, total = config.micro_batch_size, config.global_batch_size
     if total is None and workload.named:
         total = usual_batch(workload, config.devices, 1 if micro == "auto" else micro, config.train_tokens)
-    return BatchOptions(micro, total)
+    return BatchOptions(micro, total, config.rampup_batch_size)
 
 
 def _note(workload: "Workload") -> str:
@@ -132,7 +139,7 @@ def _note(workload: "Workload") -> str:
     return "Estimates for CPU workers. For GPUs, add --device gpu."
 
 
-def _record(workload: "Workload", estimate: "Estimate", best: "Estimate", steps: int | None) -> dict[str, Any]:
+def _record(workload: "Workload", estimate: "Estimate", best: "Estimate", plateaus: _Plateaus) -> dict[str, Any]:
     choice, memory, cost = estimate.choice, estimate.memory, estimate.cost
     return {
         **{f"{axis}_degree": getattr(choice.layout, axis) for axis in ("dp", "sharding", "pp", "mp")},
@@ -149,8 +156,18 @@ def _record(workload: "Workload", estimate: "Estimate", best: "Estimate", steps:
         "traffic_bytes": cost.traffic,
         "relative_time": cost.seconds / best.cost.seconds,
         "step_seconds": cost.seconds,
-        "wall_seconds": steps and steps * cost.seconds,
+        "wall_seconds": _wall_seconds(workload, estimate, plateaus) if plateaus else None,
     }
+
+
+def _wall_seconds(workload: "Workload", estimate: "Estimate", plateaus: _Plateaus) -> float:
+    from gpt_static.planning.cost import step_cost
+
+    choice = estimate.choice
+    return sum(
+        steps * step_cost(workload, dataclasses.replace(choice, layout=choice.layout.with_batch(size))).seconds
+        for size, steps in plateaus
+    )
 
 
 def _offloaded(workload: "Workload", estimate: "Estimate") -> int:
@@ -186,7 +203,7 @@ def _table(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate"
         yield "".join(segment.text for segment in line)
 
 
-def _outlook(workload: "Workload", best: "Estimate", steps: int | None) -> Iterator[str]:
+def _outlook(workload: "Workload", best: "Estimate", plateaus: _Plateaus) -> Iterator[str]:
     from gpt_static.planning.budget import checkpoint_bytes
     from gpt_static.planning.cost import GPUS_IN_A_MACHINE
     from gpt_static.planning.wording import assumptions, duration, gigabytes
@@ -194,9 +211,10 @@ def _outlook(workload: "Workload", best: "Estimate", steps: int | None) -> Itera
     layout, seconds = best.choice.layout, best.cost.seconds
     speed = layout.global_batch_size * workload.seq_len / seconds
     yield f"The first row takes {duration(seconds)} a step, which is {speed:,.0f} tokens a second."
-    if steps:
-        hours = layout.workers * steps * seconds / 3600
-        yield f"--train_tokens takes {steps:,} steps: {duration(steps * seconds)}, or {hours:,.1f} device-hours."
+    if plateaus:
+        steps, wall = sum(steps for _, steps in plateaus), _wall_seconds(workload, best, plateaus)
+        hours = layout.workers * wall / 3600
+        yield f"--train_tokens takes {steps:,} steps: {duration(wall)}, or {hours:,.1f} device-hours."
     yield f"A checkpoint takes {gigabytes(checkpoint_bytes(workload))} GB."
     if workload.offloads:
         yield f"A worker keeps up to {gigabytes(_offloaded(workload, best))} GB in host memory."

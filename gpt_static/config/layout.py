@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from gpt_static.config.batch_schedule import BatchSchedule
 from gpt_static.config.model import ModelConfig
 from gpt_static.config.train import DEFAULT_MICRO_BATCH_SIZE, BatchOptions, ParallelOptions
 from gpt_static.errors import InputError
@@ -21,7 +22,7 @@ class Layout:
     mp: int = 1
     micro_batch_size: int = 1
     micro_batches: int = 1
-    """How many micro-batches each replica runs for one update."""
+    """How many micro-batches each replica runs for one update of the whole batch."""
     chunks: int = 1
     """How many runs of layers each pipeline stage holds."""
     sequence_parallel: bool = False
@@ -43,6 +44,15 @@ class Layout:
     @property
     def global_batch_size(self) -> int:
         return self.replicas * self.micro_batches * self.micro_batch_size
+
+    @property
+    def least_batch(self) -> int:
+        """A step can take any multiple of this."""
+        return self.replicas * self.micro_batch_size * (self.pp if self.chunks > 1 else 1)
+
+    def with_batch(self, size: int) -> "Layout":
+        """For a step of `size` samples, which differs only in its number of micro-batches."""
+        return replace(self, micro_batches=size // (self.replicas * self.micro_batch_size))
 
     def __str__(self) -> str:
         return f"dp{self.dp} x sharding{self.sharding} x pp{self.pp} x mp{self.mp}"
@@ -80,7 +90,25 @@ def choose_layout(
             f"--virtual_pp_degree needs each replica's {count} micro-batch(es) to be a multiple of --pp_degree {pp}. "
             f"Use --global_batch_size {_nearest(total, [total // step * step, (total // step + 1) * step])}."
         )
-    return Layout(dp, sharding, pp, mp, micro, count, chunks, parallel.sequence_parallel and mp > 1)
+    layout = Layout(dp, sharding, pp, mp, micro, count, chunks, parallel.sequence_parallel and mp > 1)
+    _check_ramp(batch.schedule(total), layout)
+    return layout
+
+
+def _check_ramp(schedule: BatchSchedule, layout: Layout) -> None:
+    if schedule.ramp is None or schedule.grain % layout.least_batch == 0:
+        return
+    start, increment, _ = schedule.ramp
+    size = start if start % layout.least_batch else start + increment
+    stages = f" times --pp_degree {layout.pp}, which --virtual_pp_degree needs" if layout.chunks > 1 else ""
+    fix = f"Make START and INCREMENT multiples of {layout.least_batch}"
+    sizes, spare = divmod(schedule.grain, layout.least_batch // layout.micro_batch_size)
+    if not spare:
+        fix += f", or use --micro_batch_size {_nearest(layout.micro_batch_size, divisors(sizes))}"
+    raise InputError(
+        f"{schedule.ramp} has a batch of {size}, which is not a multiple of --micro_batch_size "
+        f"{layout.micro_batch_size} times {layout.replicas} data-parallel replica(s){stages}. {fix}."
+    )
 
 
 def _check_splits(model: ModelConfig, seq_len: int, parallel: ParallelOptions) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gpt_static.config.batch_schedule import parse_ramp
 from gpt_static.config.layout import MOST_MICRO_BATCHES, MOST_WORKERS
 from gpt_static.config.options import option, plugins_option
 from gpt_static.config.train import BATCH_BOUND
@@ -33,6 +34,9 @@ class PlanConfig:
         below=BATCH_BOUND,
         help="Samples in one update. By default, 8 or --micro_batch_size a device; for a named GPU, a batch that suits "
         "the model.",
+    )
+    rampup_batch_size: tuple[int, ...] = option(
+        (), at_least=1, below=2**63, help="As in training. Only layouts that can run each of its batches are listed."
     )
     micro_batch_size: int | Literal["auto"] = option(
         "auto", at_least=1, below=BATCH_BOUND, help="With `auto`, each layout gets its fastest size that fits."
@@ -68,6 +72,7 @@ class PlanConfig:
 
     def __post_init__(self) -> None:
         micro, total = self.micro_batch_size, self.global_batch_size
+        parse_ramp(self.rampup_batch_size, total)
         if total and micro != "auto" and total > self.devices * micro * MOST_MICRO_BATCHES:
             raise InputError(
                 f"--global_batch_size {total} takes more micro-batches than the limit of {MOST_MICRO_BATCHES:,} for "

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from gpt_static.config.batch_schedule import BatchSchedule, parse_ramp
 from gpt_static.config.file import read_flags
 from gpt_static.config.options import all_options, from_values, option, plugins_option
 from gpt_static.errors import InputError
@@ -89,6 +90,20 @@ class BatchOptions:
         below=BATCH_BOUND,
         help="Samples in one update. By default, one micro-batch for each data-parallel replica.",
     )
+    rampup_batch_size: tuple[int, ...] = option(
+        (),
+        at_least=1,
+        below=2**63,
+        help="`START INCREMENT SAMPLES`: the batch grows from START to --global_batch_size, by INCREMENT at even "
+        "intervals over the first SAMPLES samples.",
+    )
+
+    def __post_init__(self) -> None:
+        parse_ramp(self.rampup_batch_size, self.global_batch_size)
+
+    def schedule(self, whole: int) -> BatchSchedule:
+        """`whole` is --global_batch_size, or what its default comes to."""
+        return BatchSchedule(whole, parse_ramp(self.rampup_batch_size, whole))
 
 
 @dataclass(frozen=True)

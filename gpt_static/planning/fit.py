@@ -45,7 +45,7 @@ def fit_layout(
                 "--micro_batch_size is auto, but nvidia-smi reports no GPU's memory. "
                 "Give a number, which `gpt-static plan` can find, or use --device cpu."
             )
-        choice = _largest(workload, choice, room.size / room.workers)
+        choice = _largest(workload, choice, config.batch, room.size / room.workers)
         if local < layout.workers:
             raise InputError(
                 "--micro_batch_size is auto, but the run spans machines, which might choose differently. "
@@ -58,7 +58,7 @@ def fit_layout(
             "Lower it, or raise --micro_batch_size or --dp_degree."
         )
     if room and not config.parallel.dry_run:
-        _check(workload, choice, room)
+        _check(workload, choice, config.batch, room)
     if workload.offloads and not config.parallel.dry_run:
         _check_host(workload, choice, local)
     return choice.layout
@@ -83,22 +83,22 @@ def _room(workload: Workload, local_workers: int) -> _Room | None:
     return _Room(min(sizes), max(sizes), 1) if sizes else None
 
 
-def _largest(workload: Workload, choice: Choice, capacity: float) -> Choice:
+def _largest(workload: Workload, choice: Choice, batch: BatchOptions, capacity: float) -> Choice:
     """The global batch stays. If no size seems to fit, 1: an estimate is no ground for a refusal."""
     share = choice.layout.micro_batch_size * choice.layout.micro_batches
-    group = choice.layout.pp if choice.layout.chunks > 1 else 1
+    grain = batch.schedule(choice.layout.global_batch_size).grain
     options = [
         replace(choice, layout=replace(choice.layout, micro_batch_size=size, micro_batches=share // size))
-        for size in divisors(share // group)
+        for size in divisors(grain * choice.layout.micro_batch_size // choice.layout.least_batch)
     ]
     return next((each for each in reversed(options) if peak_memory(workload, each).fits(capacity)), options[0])
 
 
-def _check(workload: Workload, choice: Choice, room: _Room) -> None:
+def _check(workload: Workload, choice: Choice, given: BatchOptions, room: _Room) -> None:
     least, layout = least_memory(workload, choice, room.workers), choice.layout
     if least <= room.ceiling:
         return
-    batch, capacity = BatchOptions("auto", layout.global_batch_size), room.size / room.workers
+    batch, capacity = BatchOptions("auto", layout.global_batch_size, given.rampup_batch_size), room.size / room.workers
     if ranked := rank(workload, layout.workers, batch, capacity):
         advice = f"In place of its layout, recompute and batch flags, this fits: {as_flags(ranked[0].choice.flags())}"
     else:

@@ -43,14 +43,15 @@ def choices(workload: Workload, devices: int, batch: BatchOptions) -> Iterator[C
     """What training accepts. They share one global batch: by default, that of data parallelism alone."""
     config, micro = workload.model.config, batch.micro_batch_size
     total = batch.global_batch_size or devices * (DEFAULT_MICRO_BATCH_SIZE if micro == "auto" else micro)
-    sizes, degrees = divisors(total) if micro == "auto" else [micro], divisors(devices)
+    grain = batch.schedule(total).grain
+    sizes, degrees = divisors(grain) if micro == "auto" else [micro], divisors(devices)
     for mp, pp, sharding in product(degrees, repeat=3):
         dp, spare = divmod(devices, mp * pp * sharding)
         if spare or config.kv_heads % mp or pp > config.num_hidden_layers:
             continue
         for size, stage in product(sizes, (1, 2, 3) if sharding > 1 else (0,)):
-            count, spare = divmod(total, dp * sharding * size)
-            interleavings = _chunk_counts(config.num_hidden_layers, pp) if pp > 1 and count % pp == 0 else [1]
+            count, (least, spare) = total // (dp * sharding * size), divmod(grain, dp * sharding * size)
+            interleavings = _chunk_counts(config.num_hidden_layers, pp) if pp > 1 and least % pp == 0 else [1]
             splits = (False, True) if mp > 1 and workload.seq_len % mp == 0 else (False,)
             for chunks, split in () if spare or count > MOST_MICRO_BATCHES else product(interleavings, splits):
                 layout = Layout(dp, sharding, pp, mp, size, count, chunks, split)

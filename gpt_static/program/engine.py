@@ -13,6 +13,7 @@ from gpt_static.backend.graph import Variable
 from gpt_static.backend.runner import Feed, Runner
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.data.batches import Batch, Windows
+from gpt_static.parallel.schedule import Task, training_schedule
 from gpt_static.program import scalars
 from gpt_static.program.holders import batch_feed, dropout_seeds
 from gpt_static.program.placement import Placement
@@ -30,6 +31,8 @@ class StepSettings:
     """Counted from 1, without skipped updates. It decides the optimizer's scalars."""
     learning_rate: float
     loss_scale: float = 1.0
+    batch_size: int | None = None
+    """The samples of all replicas, if they may be fewer than the layout's."""
 
 
 class Report(NamedTuple):
@@ -64,6 +67,7 @@ class Engine:
         step = training_step(placement)
         self._sites = step.sites
         self._training = self._plan(step)
+        self._micro_batches = placement.strategy.layout.micro_batches
 
     def load(self, source: TensorSource, *, with_state: bool = False) -> None:
         self.state.load(source, with_state=with_state)
@@ -83,6 +87,11 @@ class Engine:
         `note` gives numbers below 2**24 for all workers' reports. It is asked as the last micro-batch begins.
         """
         layout, rings = self.placement.strategy.layout, self.placement.rings
+        layout = layout.with_batch(settings.batch_size or layout.global_batch_size)
+        if layout.micro_batches != self._micro_batches:
+            self._micro_batches = layout.micro_batches
+            orders = training_schedule(layout.pp, layout.micro_batches, layout.chunks)
+            self._training.reorder(_named(orders[rings.stage]))
         self._set(scalars.LEARNING_RATE, settings.learning_rate)
         for name, value in self.placement.optimizer.scalars(settings.update).items():
             self._set(scalars.for_optimizer(name), value)
@@ -112,8 +121,7 @@ class Engine:
         return self._plan(evaluation_step(self.placement))
 
     def _plan(self, step: Step) -> Runner:
-        order = [(task.name, task.micro_batch) for task in step.order]
-        return Runner(lowering.lower(step.graph, self.placement.device), order, self.state.memory)
+        return Runner(lowering.lower(step.graph, self.placement.device), _named(step.order), self.state.memory)
 
     def _micro_batch(self, batch: Batch | Windows, index: int) -> Batch:
         size = self.placement.strategy.layout.micro_batch_size
@@ -128,3 +136,7 @@ class Engine:
         terms = {name: total / max(tokens, 1.0) for name, total in zip(names, sums, strict=True)}
         notes = values[3 + len(names) :].astype(int).reshape(-1, scalars.NOTE_SIZE).tolist()
         return Report(loss, tokens, norm, terms, notes)
+
+
+def _named(order: Sequence[Task]) -> list[tuple[str, int]]:
+    return [(task.name, task.micro_batch) for task in order]

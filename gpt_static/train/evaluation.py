@@ -35,7 +35,7 @@ class Evaluator:
         count = min(batches * size, samples.samples_per_epoch)
         reports = []
         for first in range(0, count, size):
-            batch = self._feeder.batch(samples, first, count)
+            batch = self._feeder.batch(samples, range(first, first + size), count)
             with self._peers.watching("an evaluation step"):
                 reports.append(self._engine.evaluate(batch))
         return Report(sum(report.loss_sum for report in reports), sum(report.tokens for report in reports))

@@ -24,16 +24,16 @@ class Feeder:
     replica: int
     peers: Peers
 
-    def batch(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Windows:
-        """Of the global batch from sample `first`. Samples from `limit` on are masked."""
+    def batch(self, samples: Samples | Blend, drawn: range, limit: int | None = None) -> Windows:
+        """Of the global batch of the samples `drawn`. Samples from `limit` on are masked."""
         # The first batch of an epoch builds its index.
-        return patiently(self.peers, _ACTIVITY, partial(self.read, samples, first, limit))
+        return patiently(self.peers, _ACTIVITY, partial(self.read, samples, drawn, limit))
 
-    def read(self, samples: Samples | Blend, first: int, limit: int | None = None) -> Windows:
+    def read(self, samples: Samples | Blend, drawn: range, limit: int | None = None) -> Windows:
         """The same, without a word to the other workers."""
         layout, vocab_size = self.inputs.layout, self.inputs.model.config.vocab_size
-        share = layout.global_batch_size // layout.replicas
-        start = first + self.replica * share
+        share = len(drawn) // layout.replicas
+        start = drawn.start + self.replica * share
         ids = read_narrow(samples.windows, range(start, start + share), self.inputs.seq_len, vocab_size)
         return Windows(ids, self.inputs.end_ids, vocab_size, share if limit is None else limit - start)
 
@@ -42,8 +42,8 @@ class ReadAhead:
     """The training batches, in order. Several workers read two steps ahead, so that each step can carry the news that
     all have the next batch. Only where one has not do they wait for it together."""
 
-    def __init__(self, feeder: Feeder, samples: Samples | Blend, firsts: Iterable[int]) -> None:
-        self._feeder, self._samples, self._firsts = feeder, samples, iter(firsts)
+    def __init__(self, feeder: Feeder, samples: Samples | Blend, draws: Iterable[range]) -> None:
+        self._feeder, self._samples, self._draws = feeder, samples, iter(draws)
         self._coming: deque[Future[Windows]] = deque()
 
     @property
@@ -52,9 +52,9 @@ class ReadAhead:
 
     def take(self, *, all_ready: bool) -> Windows:
         if self._feeder.peers.size == 1:
-            return self._feeder.read(self._samples, next(self._firsts))
-        for first in islice(self._firsts, 3 - len(self._coming)):
-            self._coming.append(in_background(partial(self._read, first, list(self._coming))))
+            return self._feeder.read(self._samples, next(self._draws))
+        for drawn in islice(self._draws, 3 - len(self._coming)):
+            self._coming.append(in_background(partial(self._read, drawn, list(self._coming))))
         batch = self._coming.popleft().result
         return batch() if all_ready else patiently(self._feeder.peers, _ACTIVITY, batch)
 
@@ -62,6 +62,6 @@ class ReadAhead:
         """A read that ended during the interpreter's shutdown could abort the process."""
         wait(self._coming, timeout=_CLOSING_SECONDS)
 
-    def _read(self, first: int, earlier: list[Future[Windows]]) -> Windows:
+    def _read(self, drawn: range, earlier: list[Future[Windows]]) -> Windows:
         wait(earlier)  # They share an index.
-        return self._feeder.read(self._samples, first)
+        return self._feeder.read(self._samples, drawn)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from gpt_static.checkpoint.manifest import Extensions, SampleStream
 from gpt_static.checkpoint.tensors import check_shapes
+from gpt_static.config.batch_schedule import BatchSchedule
 from gpt_static.config.layout import Layout, choose_layout
 from gpt_static.config.model import ModelConfig
 from gpt_static.config.profiler import ProfilerOptions, parse_profiler_options
@@ -44,6 +45,10 @@ class RunInputs:
     @property
     def seq_len(self) -> int:
         return self.stream.max_seq_len
+
+    @cached_property
+    def batches(self) -> BatchSchedule:
+        return self.config.batch.schedule(self.layout.global_batch_size)
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -96,7 +101,7 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
     if epochs := config.loop.num_train_epochs:
         assert splits.train is not None
         total_samples = math.ceil(Fraction(str(epochs)) * splits.train.samples_per_epoch)
-        steps = -(-total_samples // layout.global_batch_size)
+        steps = config.batch.schedule(layout.global_batch_size).steps_until(0, total_samples)
         config = replace(config, loop=replace(config.loop, max_steps=steps, num_train_epochs=None))
     return RunInputs(
         config,

@@ -34,6 +34,8 @@ class TrainRecord:
     split: Literal["train"] = "train"
     extras: dict[str, float | str] = field(default_factory=dict)
     """The model's extra loss terms, and what callbacks have logged."""
+    batch_size: int | None = None
+    """In a run with a ramp."""
 
 
 @dataclass(frozen=True)

@@ -73,8 +73,8 @@ def going_on(inputs: RunInputs, point: ResumePoint) -> RunInputs:
     progress = point.checkpoint and point.checkpoint.manifest.progress
     if inputs.total_samples is None or not progress:
         return inputs
-    left = max(0, inputs.total_samples - progress.consumed_samples)
-    loop = dataclasses.replace(inputs.config.loop, max_steps=progress.step - (-left // inputs.layout.global_batch_size))
+    left = inputs.batches.steps_until(progress.consumed_samples, inputs.total_samples)
+    loop = dataclasses.replace(inputs.config.loop, max_steps=progress.step + left)
     return dataclasses.replace(inputs, config=dataclasses.replace(inputs.config, loop=loop))
 
 

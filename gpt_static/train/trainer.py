@@ -77,10 +77,9 @@ class Trainer:
             self._console.warn(f"Passing over model_{step}, which is kept. {cause}")
         self._hooks = Hooks(peers.rank, inputs.callbacks)
         self.progress = self._load(resume.checkpoint)
-        first, size = self.progress.consumed_samples, inputs.layout.global_batch_size
-        firsts = range(first, first + (config.loop.max_steps - self.progress.step) * size, size)
+        draws = inputs.batches.draws(self.progress.consumed_samples, config.loop.max_steps - self.progress.step)
         assert inputs.splits.train is not None
-        self._batches = resources.enter_context(closing(ReadAhead(feeder, inputs.splits.train, firsts)))
+        self._batches = resources.enter_context(closing(ReadAhead(feeder, inputs.splits.train, draws)))
         self._hooks.states()  # One that cannot be saved is refused now, not hours into the run.
         _write_programs(self.engine, output_dir, peers.rank)
 
@@ -138,13 +137,14 @@ class Trainer:
                 f"The loss or a gradient was not finite for {MAX_SKIPS} steps in a row, up to step {before.step}. "
                 f"Those updates were skipped. {self.saver.fallback()}"
             )
-        started, step, size = time.perf_counter(), before.step + 1, inputs.layout.global_batch_size
+        started, step, size = time.perf_counter(), before.step + 1, len(inputs.batches.draw(before.consumed_samples))
         batch = self._batches.take(all_ready=self._all_ready)
         read = time.perf_counter()
         rate = learning_rate(inputs.config.optimizer, self._options.max_steps, step, size)
         scale = self._scaler.scale(before) if self._scaler else None
+        settings = StepSettings(step, before.updates + 1, rate, scale or 1.0, size)
         with self._peers.watching(f"step {step}"):
-            report = self.engine.train(batch, StepSettings(step, before.updates + 1, rate, scale or 1.0), self._note)
+            report = self.engine.train(batch, settings, self._note)
         seconds, tokens = time.perf_counter() - started, size * inputs.seq_len
 
         curable = self._scaler is not None and self._scaler.can_back_off(before)
@@ -161,17 +161,19 @@ class Trainer:
         peak, self._noted = max(max(peaks) << 20, self._peers.device.peak_memory()), Reasons.of_all(reasons)
         speed = tokens / seconds
         counts = after.consumed_samples, after.consumed_tokens, speed, speed * self._token_flops, peak
-        epoch, position = divmod(before.consumed_samples, samples.samples_per_epoch)
-        pace = Pace(epoch, position // size, tokens, read - started, seconds)
+        epoch = before.consumed_samples // samples.samples_per_epoch
+        position = inputs.batches.steps_until(epoch * samples.samples_per_epoch, before.consumed_samples + 1) - 1
+        pace = Pace(epoch, position, tokens, read - started, seconds)
         outcome = scale, report.skipped or None
-        return TrainRecord(step, report.loss, rate, report.grad_norm, *counts, pace, *outcome, extras={**report.terms})
+        record = TrainRecord(step, report.loss, rate, report.grad_norm, *counts, pace, *outcome)
+        return replace(record, extras={**report.terms}, batch_size=size if inputs.batches.ramp else None)
 
     def _prove_last(self) -> None:
         """No update follows the last checkpoint, so a forward pass must show that it is good."""
         assert self._inputs.splits.train is not None
-        batch = self._feeder.batch(
-            self._inputs.splits.train, self.progress.consumed_samples - self._inputs.layout.global_batch_size
-        )
+        size = self._inputs.layout.global_batch_size
+        first = max(0, self.progress.consumed_samples - size)
+        batch = self._feeder.batch(self._inputs.splits.train, range(first, first + size))
         with self._peers.watching("checking the last checkpoint"):
             diverged = self.engine.evaluate(batch).skipped
         if diverged:

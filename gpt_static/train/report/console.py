@@ -58,8 +58,8 @@ class Console(Callback):
             return
         reading = sum(pace.reading for pace in self._paces) / len(self._paces)
         cost = sum(pace.total for pace in self._paces) / len(self._paces)
+        rate = sum(pace.tokens for pace in self._paces) / len(self._paces) / cost
         self._paces.clear()
-        rate = pace.tokens / cost
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=f"loss {record.loss:.4f}  {rate:,.0f} tokens/s")
         else:

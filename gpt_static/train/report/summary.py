@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gpt_static.backend import kernels
 from gpt_static.backend.device import Device
 from gpt_static.backend.process import thread_count
+from gpt_static.checkpoint.manifest import Progress
 from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.config.train import DeviceOptions, LoopOptions, OptimizerOptions, ParallelOptions, TrainConfig
 from gpt_static.model.table import Model
@@ -24,14 +25,23 @@ def describe_run(
             yield f"  {name}: {part.tokens:,} tokens, {part.samples_per_epoch:,} samples"
     train, steps, batch = inputs.splits.train, inputs.config.loop.max_steps, inputs.layout.global_batch_size
     assert train is not None
+    done = (resumed and resumed.manifest.progress) or Progress()
+    samples = done.consumed_samples + inputs.batches.samples_in(done.consumed_samples, steps - done.step)
     for name, share in train.shares.items() if len(train.parts) > 1 else ():
-        own_epochs = share * steps * batch / train.parts[name].samples_per_epoch
+        own_epochs = share * samples / train.parts[name].samples_per_epoch
         yield f"  {name}: {share:.2%} of the samples, {own_epochs:,.2f} epochs"
     yield from inputs.splits.notes
-    epochs = steps * batch / train.samples_per_epoch
-    yield f"Schedule: {steps:,} steps of {batch} samples, {steps * batch * seq_len:,} tokens, {epochs:,.2f} epochs"
+    epochs = samples / train.samples_per_epoch
+    ramp = inputs.batches.ramp
+    sizes = f"{ramp.start} to {batch}" if ramp else batch
+    yield f"Schedule: {steps:,} steps of {sizes} samples, {samples * seq_len:,} tokens, {epochs:,.2f} epochs"
+    if ramp:
+        whole = done.step + inputs.batches.steps_until(done.consumed_samples, ramp.samples) + 1
+        late = ", which this run does not reach" if whole > steps else ""
+        if done.consumed_samples < ramp.samples:
+            yield f"  The batch grows by {ramp.increment} at a time, and is whole from step {whole:,}{late}"
     if reference := inputs.config.optimizer.lr_reference_batch_size:
-        yield f"  The learning rates are scaled by {batch} / {reference}"
+        yield f"  The learning rates are scaled by {'the batch' if ramp else batch} / {reference}"
     yield f"Strategy: {strategy}"
     if inputs.callbacks:
         yield f"Callbacks: {', '.join(inputs.callbacks)}"
@@ -48,6 +58,8 @@ def describe_run(
         for name in unread
         if vars(options)[name] != vars(OptimizerOptions())[name]
     ]
+    if inputs.config.batch.rampup_batch_size and not ramp:
+        idle.append("--rampup_batch_size (it starts at --global_batch_size)")
     if inputs.config.files.blend == "equal" and len(train.parts) == 1:
         idle.append("--blend (with one dataset)")
     if device.kind == "gpu" and not inputs.config.hardware.cpu_kernels:
