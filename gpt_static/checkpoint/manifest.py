@@ -19,6 +19,17 @@ FORMAT = "gpt-static checkpoint"
 VERSION = 2
 
 _Count = Annotated[int, Meta(ge=0)]
+_LARGEST_FLOAT32 = 3.4028235e38
+_Measures = tuple[Annotated[float, Meta(ge=-_LARGEST_FLOAT32, le=_LARGEST_FLOAT32)], ...]
+
+
+@dataclass(frozen=True)
+class RecentSteps:
+    """What --skip_spikes compares a step with: the latest steps that updated, the oldest first."""
+
+    losses: _Measures = ()
+    grad_norms: _Measures = ()
+    spikes_in_a_row: _Count = 0
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,8 @@ class Progress:
     loss_scale: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = 0.0
     """0 until a float16 step has run."""
     steps_at_scale: _Count = 0
+    recent: RecentSteps | None = None
+    """None, or left out of the file, without --skip_spikes."""
 
 
 @dataclass(frozen=True)
@@ -124,9 +137,10 @@ class Manifest:
         for kind, given in (
             (cls, content),
             (Progress, content.get("progress")),
+            (RecentSteps, (content.get("progress") or {}).get("recent")),
             (Extensions, content.get("extensions")),
         ):
-            for name in sorted(kind.__dataclass_fields__.keys() - given.keys()) if given is not None else ():
+            for name in sorted(kind.__dataclass_fields__.keys() - {*given, "recent"}) if given is not None else ():
                 raise InputError(f"{path} is damaged: {name} is missing.")
         return manifest
 

@@ -129,6 +129,16 @@ class OptimizerOptions:
     )
     weight_decay: float = option(0.0, at_least=0, help="Decoupled weight decay. Biases and norm weights get none.")
     grad_clip: float = option(0.0, at_least=0, help="The largest global gradient norm. 0 turns clipping off.")
+    skip_spikes: float = option(
+        0.0,
+        at_least=0,
+        below=1e9,
+        help="Skip an update whose loss or gradient norm is more than so many standard deviations above the mean of "
+        "--spike_window. 6 is usual; 0 skips none.",
+    )
+    spike_window: int = option(
+        128, at_least=2, below=10_001, help="How many of the latest updates --skip_spikes compares a step with."
+    )
     adam_beta1: float = option(0.9, at_least=0, below=1, help="Decay of the first moment.")
     adam_beta2: float = option(0.999, at_least=0, below=1, help="Decay of the second moment.")
     adam_epsilon: float = option(1e-8, above=0, help="Added to the root of the second moment.")
@@ -164,6 +174,7 @@ class LoopOptions:
         0, at_least=0, help="How often `gpt-static train` restarts failed workers from the last checkpoint."
     )
     logging_freq: int = option(1, at_least=1, help="Steps between reports on the console.")
+    log_layer_norms: bool = option(False, help="Record the norms of each layer's gradient and update, at every step.")
     report_to: tuple[Literal["visualdl", "tensorboard", "wandb", "none"], ...] = option(
         ("visualdl",), help="The dashboards that mirror metrics.jsonl. `tensorboard` and `wandb` are extras."
     )

@@ -1,10 +1,11 @@
 """Runs one worker's programs on its state."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from gpt_static.data.batches import Batch, Windows
 from gpt_static.parallel.schedule import Task, training_schedule
 from gpt_static.program import scalars
 from gpt_static.program.holders import batch_feed, dropout_seeds
+from gpt_static.program.layer_norms import layer_names
 from gpt_static.program.placement import Placement
 from gpt_static.program.state import State, publishing_step, startup_step
 from gpt_static.program.step import Step, evaluation_step, training_step
@@ -33,6 +35,8 @@ class StepSettings:
     loss_scale: float = 1.0
     batch_size: int | None = None
     """The samples of all replicas, if they may be fewer than the layout's."""
+    limits: tuple[float, float] = (math.inf, math.inf)
+    """With --skip_spikes, the largest loss and gradient norm with which the step updates."""
 
 
 class Report(NamedTuple):
@@ -45,15 +49,21 @@ class Report(NamedTuple):
     """The mean of each of the model's extra losses."""
     notes: Sequence[Sequence[int]] = ()
     """Each worker's, by rank."""
+    spike: Literal["loss_spike", "grad_norm_spike"] | None = None
+    """Which of two finite numbers was above its limit."""
 
     @property
     def loss(self) -> float:
         return self.loss_sum / max(self.tokens, 1.0)
 
     @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss_sum + self.grad_norm)
+
+    @property
     def skipped(self) -> bool:
-        """Whether the update was withheld because the loss or a gradient was not finite."""
-        return not np.isfinite(self.loss_sum + self.grad_norm)
+        """Whether the update was withheld."""
+        return not self.is_finite or self.spike is not None
 
 
 class Engine:
@@ -96,6 +106,9 @@ class Engine:
         for name, value in self.placement.optimizer.scalars(settings.update).items():
             self._set(scalars.for_optimizer(name), value)
         self._set(scalars.TOKEN_WEIGHT, settings.loss_scale / (layout.global_batch_size * self.placement.seq_len))
+        if judges := bool(self.placement.optimizer.options.skip_spikes):
+            self._set(scalars.LOSS_LIMIT, settings.limits[0])
+            self._set(scalars.NORM_LIMIT, settings.limits[1])
         first = rings.replica * layout.micro_batches
 
         def feed(index: int) -> Feed:
@@ -106,7 +119,14 @@ class Engine:
             return batch_feed(self._micro_batch(batch, index)) | seeds
 
         self._training.run_each(feed)
-        return self._report()
+        report = self._report()
+        return _judged(report, settings.limits) if judges and report.is_finite else report
+
+    def layer_norms(self) -> tuple[dict[str, float], dict[str, float]]:
+        """Each layer's gradient norm and update norm in the last step, for a placement that asks for them."""
+        rows = self.state.memory.read(scalars.layer_norms(self.placement)).reshape(2, -1).tolist()
+        gradients, updates = (dict(zip(layer_names(self.placement.model), row, strict=True)) for row in rows)
+        return gradients, updates
 
     def evaluate(self, batch: Batch | Windows) -> Report:
         self._evaluation.run_each(lambda index: batch_feed(self._micro_batch(batch, index)))
@@ -136,6 +156,14 @@ class Engine:
         terms = {name: total / max(tokens, 1.0) for name, total in zip(names, sums, strict=True)}
         notes = values[3 + len(names) :].astype(int).reshape(-1, scalars.NOTE_SIZE).tolist()
         return Report(loss, tokens, norm, terms, notes)
+
+
+def _judged(report: Report, limits: tuple[float, float]) -> Report:
+    """The comparisons of the update job, on the same numbers and in its fp32, so that both come out alike."""
+    loss_limit, norm_limit = np.array(limits, np.float32)
+    if report.loss_sum > float(loss_limit * np.float32(max(report.tokens, 1.0))):
+        return report._replace(spike="loss_spike")
+    return report._replace(spike="grad_norm_spike") if report.grad_norm > float(norm_limit) else report
 
 
 def _named(order: Sequence[Task]) -> list[tuple[str, int]]:

@@ -31,6 +31,7 @@ class Placement:
     strategy: Strategy
     rings: Rings
     device: Device
+    layer_norms: bool = False
 
     @cached_property
     def chunks(self) -> list[Chunk]:

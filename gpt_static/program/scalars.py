@@ -7,6 +7,9 @@ from gpt_static.program.placement import Placement
 LEARNING_RATE = Variable("learning_rate", (1,))
 TOKEN_WEIGHT = Variable("token_weight", (1,))
 """The gradient of each token's loss: the loss scale over the tokens of a global batch, masked ones included."""
+LOSS_LIMIT = Variable("loss_limit", (1,))
+NORM_LIMIT = Variable("norm_limit", (1,))
+"""With --skip_spikes, a step whose mean loss or gradient norm is above its limit does not update."""
 
 # Summed over a worker's micro-batches.
 LOSS_SUM = Variable("loss_sum", (1,))
@@ -37,6 +40,13 @@ def report(placement: Placement) -> Variable:
     return Variable("report", (3 + len(placement.model.losses) + notes(placement).shape[0],))
 
 
+def layer_norms(placement: Placement) -> Variable:
+    """Read too, if the placement asks for it: each layer's gradient norm, and then each layer's update norm."""
+    return Variable("layer_norms", (2 * (len(placement.model.blocks) + 2),))
+
+
 def all_scalars(placement: Placement) -> list[Variable]:
     own = [*map(for_optimizer, placement.optimizer.scalars(1)), *map(term_sum, placement.model.losses)]
+    own += [LOSS_LIMIT, NORM_LIMIT] if placement.optimizer.options.skip_spikes else []
+    own += [layer_norms(placement)] if placement.layer_norms else []
     return [LEARNING_RATE, TOKEN_WEIGHT, LOSS_SUM, TOKEN_COUNT, notes(placement), report(placement), *own]

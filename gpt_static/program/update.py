@@ -12,6 +12,7 @@ from gpt_static.backend.graph import Graph, Value, Variable
 from gpt_static.optim.shard import Shard
 from gpt_static.program import reduction, scalars
 from gpt_static.program.buckets import Bucket
+from gpt_static.program.layer_norms import LayerNorms
 from gpt_static.program.placement import Placement
 
 
@@ -33,21 +34,23 @@ def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> N
         for bucket, stretches in work
         for stretch in stretches
     ]
+    layers = LayerNorms(graph, placement)
+    for bucket, stretches in work:
+        layers.count_gradients(bucket, [stretch.gradient for stretch in stretches], _copies(placement, bucket))
     optimizer, options = placement.optimizer, placement.optimizer.options
     loss, count, square, rest = _totals(graph, placement, reduce(ops.add, squares))
 
     # Backward weighted each token by TOKEN_WEIGHT; the loss is the mean over the unmasked ones.
     factor = paddle.reciprocal(graph.variable(scalars.TOKEN_WEIGHT) * paddle.maximum(count, ops.constant(1)))
-    norm = paddle.sqrt(square) * factor
+    norm, unclipped = paddle.sqrt(square) * factor, factor
     if options.grad_clip:
         factor = factor * paddle.minimum(ops.constant(options.grad_clip) / norm, ops.constant(1))
-    # Both are sums over all workers, so an overflow on one of them skips the update on all.
-    skip = paddle.logical_not(paddle.isfinite(norm + loss))
+    skip = _skip(graph, placement, loss, count, norm)
     rate = graph.variable(scalars.LEARNING_RATE)
     numbers = {name: graph.variable(scalars.for_optimizer(name)) for name in optimizer.scalars(1)}
     for bucket, stretches in work:
         decay, is_hidden = options.weight_decay if bucket.typical.decays else 0.0, bucket.typical.hidden_matrix
-        with holding(graph, bucket):
+        with holding(graph, bucket), layers.counting_change(bucket, _copies(placement, bucket)):
             for gradient, variables in stretches:
                 master, *tensors = map(graph.variable, variables)
                 state = dict(zip(bucket.state_kinds, tensors, strict=True))
@@ -57,6 +60,7 @@ def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> N
                 ops.zero(graph.variable(bucket.gradient))
             shards = narrow(graph, bucket)
         publish(graph, bucket, shards)
+    layers.report(unclipped)
     ops.store(graph.variable(scalars.report(placement)), ops.concat([loss, count, norm, rest], 0))
 
 
@@ -82,6 +86,16 @@ def publish(graph: Graph, bucket: Bucket, shards: Sequence[Value]) -> None:
         for weights, shard in zip(bucket.published, shards, strict=True):
             whole = collectives.all_gather(shard, bucket.ring) if bucket.level < 3 else shard
             ops.store(graph.variable(weights), whole)
+
+
+def _skip(graph: Graph, placement: Placement, loss: Value, count: Value, norm: Value) -> Value:
+    """All three are sums over all workers, so an overflow or a spike on one of them skips the update on all."""
+    skip = paddle.logical_not(paddle.isfinite(norm + loss))
+    if placement.optimizer.options.skip_spikes:
+        most = graph.variable(scalars.LOSS_LIMIT) * paddle.maximum(count, ops.constant(1))
+        spikes = paddle.greater_than(loss, most), paddle.greater_than(norm, graph.variable(scalars.NORM_LIMIT))
+        skip = reduce(paddle.logical_or, spikes, skip)
+    return skip
 
 
 def _stretches(graph: Graph, bucket: Bucket, direct: Mapping[str, Value]) -> list[_Stretch]:

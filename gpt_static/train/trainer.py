@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 from gpt_static.backend.peers import Peers, join
-from gpt_static.checkpoint.manifest import Progress
+from gpt_static.checkpoint.manifest import Progress, RecentSteps
 from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.errors import RunError, StoppedError
 from gpt_static.model.table import RandomWeights
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
-from gpt_static.program.engine import Engine, StepSettings
+from gpt_static.program.engine import Engine, Report, StepSettings
 from gpt_static.program.placement import Placement
 from gpt_static.train.evaluation import Evaluator
 from gpt_static.train.feeder import Feeder, ReadAhead
@@ -32,6 +32,7 @@ from gpt_static.train.report.run_config import resolved_flags, save_run_config
 from gpt_static.train.report.summary import describe_run
 from gpt_static.train.resume import find_resume_point, going_on
 from gpt_static.train.saver import Saver
+from gpt_static.train.spikes import MOST_IN_A_ROW, SpikeGuard
 from gpt_static.train.workers.agreement import check_same_inputs, check_shared_folder, verify_together
 from gpt_static.train.workers.patience import patiently
 from gpt_static.train.workers.signals import StopSignals
@@ -40,7 +41,7 @@ from gpt_static.train.workers.stopping import Reasons, Watch
 _PROGRAMS = "program_desc"
 TEST_FACTOR = 10
 MAX_SKIPS = 10
-"""Skipped updates in a row that end a run. Those that a lower loss scale may cure do not count."""
+"""Steps in a row that are not finite, which end a run. Those that a lower loss scale may cure do not count."""
 
 
 class Trainer:
@@ -61,11 +62,14 @@ class Trainer:
         config = inputs.config
         self._inputs, self._peers, self._options = inputs, peers, config.loop
         peers.connect(rings.shared())
-        placement = Placement(inputs.model, inputs.optimizer, inputs.seq_len, strategy, rings, device)
+        placement = Placement(
+            inputs.model, inputs.optimizer, inputs.seq_len, strategy, rings, device, config.loop.log_layer_norms
+        )
         self.engine = Engine(placement, config.loop.seed)
         self._feeder = feeder = Feeder(inputs, rings.replica, peers)
         self._evaluator = Evaluator(inputs, self.engine, feeder, peers)
         self._scaler, self._skips = LossScaler.of(strategy), 0
+        self._guard = SpikeGuard.of(config.optimizer)
         self._token_flops = inputs.model.token_flops(inputs.seq_len)
 
         self._console = Console(silent=not peers.is_first, logging_freq=config.loop.logging_freq, workers=peers.size)
@@ -93,7 +97,7 @@ class Trainer:
 
     def train(self) -> None:
         options, saves = self._options, not self._options.check_accuracy
-        reasons, skipped = Reasons(), True
+        reasons, is_finite = Reasons(), False
         with self._console.progress(self.progress.step, options.max_steps):
             while self.progress.step < options.max_steps and not reasons.stops:
                 step = self.progress.step + 1
@@ -101,7 +105,7 @@ class Trainer:
                     self.saver.make_room()
                 self._profiler.before(step)
                 self._hooks.stepped(record := self.advance())
-                skipped = bool(record.skipped)
+                is_finite = record.skip_cause != "not_finite"
                 self.saver.prove(self.progress.updates)
                 if step % options.eval_freq == 0:
                     self._evaluate("valid", options.eval_iters)
@@ -110,7 +114,7 @@ class Trainer:
                     self._save()
                 self.saver.poll()
             self.saver.finish()
-        if self.saver.awaits_proof and not skipped:
+        if self.saver.awaits_proof and is_finite:
             self._prove_last()
         if reasons.lost_folder:
             raise RunError(
@@ -143,18 +147,21 @@ class Trainer:
         rate = learning_rate(inputs.config.optimizer, self._options.max_steps, step, size)
         scale = self._scaler.scale(before) if self._scaler else None
         settings = StepSettings(step, before.updates + 1, rate, scale or 1.0, size)
+        if self._guard:
+            settings = replace(settings, limits=self._guard.limits(before.recent or RecentSteps()))
         with self._peers.watching(f"step {step}"):
             report = self.engine.train(batch, settings, self._note)
         seconds, tokens = time.perf_counter() - started, size * inputs.seq_len
 
         curable = self._scaler is not None and self._scaler.can_back_off(before)
-        self._skips = self._skips + (not curable) if report.skipped else 0
+        self._skips = 0 if report.is_finite else self._skips + (not curable)
         self.progress = after = replace(
-            self._scaler.after(before, overflowed=report.skipped) if self._scaler else before,
+            self._scaler.after(before, overflowed=not report.is_finite) if self._scaler else before,
             step=step,
             updates=before.updates + (not report.skipped),
             consumed_samples=before.consumed_samples + size,
             consumed_tokens=before.consumed_tokens + tokens,
+            recent=self._remember(step, before.recent or RecentSteps(), report),
         )
         peaks, reasons, ready = zip(*report.notes, strict=True)
         self._all_ready = all(ready)
@@ -166,7 +173,32 @@ class Trainer:
         pace = Pace(epoch, position, tokens, read - started, seconds)
         outcome = scale, report.skipped or None
         record = TrainRecord(step, report.loss, rate, report.grad_norm, *counts, pace, *outcome)
-        return replace(record, extras={**report.terms}, batch_size=size if inputs.batches.ramp else None)
+        return self._detailed(record, settings, report)
+
+    def _remember(self, step: int, recent: RecentSteps, report: Report) -> RecentSteps | None:
+        """The window of --skip_spikes after a step. One that overflowed or was all masked tells nothing."""
+        if self._guard is None:
+            return None
+        if report.spike:
+            recent = self._guard.after_spike(recent)
+            if not recent.losses:
+                self._console.say(f"Step {step} makes {MOST_IN_A_ROW} spikes in a row. Training goes on at this level.")
+        elif report.is_finite and report.tokens:
+            recent = self._guard.after_update(recent, report.loss, report.grad_norm)
+        return recent
+
+    def _detailed(self, record: TrainRecord, settings: StepSettings, report: Report) -> TrainRecord:
+        """With what only some runs or steps have."""
+        gradients, updates = self.engine.layer_norms() if self._options.log_layer_norms else (None, None)
+        return replace(
+            record,
+            extras={**report.terms},
+            batch_size=settings.batch_size if self._inputs.batches.ramp else None,
+            skip_cause=report.spike if report.is_finite else "not_finite",
+            spike_limit=settings.limits[report.spike == "grad_norm_spike"] if report.spike else None,
+            layer_grad_norms=gradients,
+            layer_update_norms=updates,
+        )
 
     def _prove_last(self) -> None:
         """No update follows the last checkpoint, so a forward pass must show that it is good."""
@@ -175,7 +207,7 @@ class Trainer:
         first = max(0, self.progress.consumed_samples - size)
         batch = self._feeder.batch(self._inputs.splits.train, range(first, first + size))
         with self._peers.watching("checking the last checkpoint"):
-            diverged = self.engine.evaluate(batch).skipped
+            diverged = not self.engine.evaluate(batch).is_finite
         if diverged:
             raise RunError(f"The weights after step {self.progress.step} give no finite loss. {self.saver.fallback()}")
         self.saver.prove(self.progress.updates + 1)

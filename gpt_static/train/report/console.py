@@ -48,7 +48,11 @@ class Console(Callback):
 
     def on_step(self, run: Run, record: TrainRecord) -> None:
         pace = record.pace
-        if record.skipped:
+        if record.spike_limit is not None:
+            is_loss = record.skip_cause == "loss_spike"
+            what = f"loss spiked to {record.loss:.6g}" if is_loss else f"gradient norm spiked to {record.grad_norm:.6g}"
+            self.say(f"Step {record.step}: the {what}, above {record.spike_limit:.6g}, so the update was skipped.")
+        elif record.skipped:
             scale = f" at loss scale {record.loss_scale:g}" if record.loss_scale else ""
             self.say(f"Step {record.step}: the loss or a gradient was not finite{scale}, so the update was skipped.")
         if self._bar:

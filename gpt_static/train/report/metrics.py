@@ -72,6 +72,9 @@ class Metrics(Callback):
     def _mirror(self, record: dict[str, Any], dashboards: Sequence[Dashboard]) -> None:
         if record["split"] == "train":
             values = {key: value for key, value in record.items() if key not in ("split", "step")}
+            for kind in ("grad_norm", "update_norm"):
+                if isinstance(norms := record.get(f"layer_{kind}s"), dict):
+                    values |= {f"layer_{kind}/{layer}": norm for layer, norm in norms.items()}
         else:
             self._evaluated.add((record["split"], record["step"]))
             values = {

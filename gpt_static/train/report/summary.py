@@ -113,6 +113,10 @@ def idle_flags(config: TrainConfig, strategy: Strategy) -> Iterator[str]:
         yield from (f"{flag} (--warmup_steps wins)" for flag in changed(optimizer, OptimizerOptions(), "warmup_rate"))
     if optimizer.lr_decay_style != "wsd":
         yield from (f"{flag} (without wsd)" for flag in changed(optimizer, OptimizerOptions(), "wsd_decay_rate"))
+    if not optimizer.skip_spikes:
+        yield from (
+            f"{flag} (without --skip_spikes)" for flag in changed(optimizer, OptimizerOptions(), "spike_window")
+        )
     if config.loop.check_accuracy:
         given = [
             name for name in ("hidden_dropout_prob", "attention_probs_dropout_prob") if getattr(config.model, name)
