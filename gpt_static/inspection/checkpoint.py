@@ -27,6 +27,7 @@ def describe_checkpoint(path: Path, registry: Registry) -> dict[str, Any]:
     if isinstance(weights, NativeCheckpoint):
         records = {"progress": weights.manifest.progress, "data": weights.manifest.stream}
         facts |= {name: dataclasses.asdict(record) for name, record in records.items() if record}
+        facts.get("progress", {}).pop("recent", None)
     try:
         origin.check(model, path)
         problems = [
