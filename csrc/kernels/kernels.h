@@ -115,6 +115,23 @@ struct AdamW {
   double rate, decay, beta1, beta2, epsilon, beta1_power, beta2_power;
 };
 
+// momentum <- keep momentum + take grad, unless `skip`. The direction is one more such step ahead.
+struct Nesterov {
+  int64_t count;
+  const float* grad;
+  float grad_scale, keep, take;
+  bool skip;
+  float *momentum, *direction;
+};
+
+// x and y are [count, rows, columns]. Each matrix is first divided by its Frobenius norm, or by `least_norm`.
+struct NewtonSchulz {
+  int64_t count, rows, columns, iterations;
+  float terms[3], least_norm;
+  const float* x;
+  float* y;
+};
+
 // The kernels that bfloat16 dot-product instructions speed up.
 struct Products {
   void (*gemm)(const Gemm&);
@@ -148,6 +165,9 @@ struct Kernels {
   void (*cross_entropy_grad)(const Labels&, const float* softmax, const float* dloss, float* dlogits);
   void (*cross_entropy_with_grad)(const Labels&, Output logits, const float* dloss, float* loss);
   void (*adamw)(const AdamW&);
+  void (*nesterov)(const Nesterov&);
+  void (*newton_schulz)(const NewtonSchulz&);
+  void (*descend)(int64_t count, float rate, float decay, const float* direction, float* param);
 };
 
 // The table that gpt_static_select chose.

@@ -52,6 +52,10 @@ def add(x: Value, y: Value) -> Value:
     return _C_ops.add(x, y)
 
 
+def subtract(x: Value, y: Value) -> Value:
+    return _C_ops.subtract(x, y)
+
+
 def multiply(x: Value, y: Value) -> Value:
     return _C_ops.multiply(x, y)
 

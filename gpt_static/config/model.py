@@ -20,7 +20,12 @@ TokenId = Annotated[int, Meta(description="a token id")]
 TokenIds = Annotated[tuple[int, ...], Meta(min_length=1, description="a list of them")]
 
 MOST_LAYERS = 4096
-_TRAINING_ONLY = ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range")
+_TRAINING_ONLY = (
+    "hidden_dropout_prob",
+    "attention_probs_dropout_prob",
+    "initializer_range",
+    "embedding_initializer_range",
+)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ class RotaryDecoder(Family):
     rope_theta: Scale = 10000.0
     rope_scaling: rope.RopeScaling | None = None
     tie_word_embeddings: bool = False
+    embedding_initializer_range: Scale | None = None
 
     def __post_init__(self) -> None:
         if self.rope_scaling == rope.Plain():
@@ -143,7 +144,8 @@ class RotaryDecoder(Family):
         return f"{self.model_type}.embed_tokens"
 
     def _table(self, name: str) -> Parameter:
-        return Parameter.table(name, self.vocab_size, self.hidden_size, self.initializer_range)
+        std = self.embedding_initializer_range if name == self._words else None
+        return Parameter.table(name, self.vocab_size, self.hidden_size, std or self.initializer_range)
 
     @classmethod
     def normalize(cls, content: Mapping[str, Any], has_weights: bool) -> Mapping[str, Any]:

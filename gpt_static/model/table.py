@@ -74,6 +74,15 @@ class Parameter:
     def is_vector(self) -> bool:
         return len(self.shape) == 1
 
+    @property
+    def matrix_count(self) -> int:
+        return self.interleaved[0] if self.interleaved else 1
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """Of each of its logical matrices."""
+        return self.shape[0], self.shape[1] // self.matrix_count
+
     def initial(self, seed: int, box: Box) -> NDArray[np.float32]:
         """The first values inside `box`. They depend on the seed and the name alone."""
         values = np.full(box.shape, self.mean, np.float32)

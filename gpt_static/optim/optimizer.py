@@ -1,7 +1,7 @@
 """An optimizer declares its state and builds its update. Sharding, saving and `plan` follow from the declaration."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 from gpt_static.checkpoint.tensors import state_name
@@ -11,10 +11,11 @@ from gpt_static.model.table import Model, Parameter
 from gpt_static.registry import Extension, MissingPluginError, Registry
 
 if TYPE_CHECKING:
+    from gpt_static.backend.graph import Value
     from gpt_static.optim.shard import Shard
 
 RESERVED = ("master", "weights", "gradient", "gradient_shard")
-OWN_FLAGS = ("adam_beta1", "adam_beta2", "adam_epsilon")
+OWN_FLAGS = ("adam_beta1", "adam_beta2", "adam_epsilon", "muon_momentum")
 """Those that only some optimizers read."""
 
 
@@ -23,7 +24,7 @@ class Optimizer(Extension, ABC):
 
     name: ClassVar[str]
     flags: ClassVar[tuple[str, ...]] = ()
-    """Which of --adam_beta1, --adam_beta2 and --adam_epsilon it reads. A run says that the others have no effect."""
+    """Which of `OWN_FLAGS` it reads. A run says that the others have no effect."""
 
     def __init__(self, options: OptimizerOptions) -> None:
         self.options = options
@@ -45,6 +46,36 @@ class Optimizer(Extension, ABC):
     @abstractmethod
     def update(self, shard: "Shard") -> None:
         """Build the ops that update `shard`. It is called while the program is built, not on each step."""
+
+
+class MatrixOptimizer(Optimizer):
+    """It updates some matrices as wholes, in three parts in place of `update`: see `program/matrices.py`."""
+
+    @abstractmethod
+    def takes_whole(self, parameter: Parameter) -> bool:
+        """It must give such a parameter another `state` than the rest."""
+
+    @abstractmethod
+    def direction(self, shard: "Shard") -> "Value":
+        """Advance the state, and give what is to be transformed. It treats each element by itself."""
+
+    @abstractmethod
+    def transform(self, stack: "Value", shape: tuple[int, int], dtype: str) -> "Value":
+        """Of whole matrices [count, rows, columns]. Past `shape`, they are zero and must stay so."""
+
+    @abstractmethod
+    def transform_flops(self, shape: tuple[int, int]) -> int:
+        """For one matrix."""
+
+    @abstractmethod
+    def descend(self, shard: "Shard", direction: "Value") -> None:
+        """Change the weights, given the shard's part of the transformed matrices."""
+
+
+def whole_matrices(optimizer: Optimizer, parameters: Iterable[Parameter]) -> list[tuple[int, int]]:
+    """The shapes of the logical matrices that it transforms."""
+    taken = (each for each in parameters if isinstance(optimizer, MatrixOptimizer) and optimizer.takes_whole(each))
+    return [each.matrix_shape for each in taken for _ in range(each.matrix_count)]
 
 
 def make_optimizer(options: OptimizerOptions, registry: Registry) -> Optimizer:

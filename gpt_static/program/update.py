@@ -1,7 +1,7 @@
 """The job that ends a step: reduce the gradients, clip them by their global norm, and apply the optimizer."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from typing import NamedTuple
 
@@ -9,8 +9,9 @@ import paddle
 
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.graph import Graph, Value, Variable
+from gpt_static.optim.optimizer import MatrixOptimizer, whole_matrices
 from gpt_static.optim.shard import Shard
-from gpt_static.program import reduction, scalars
+from gpt_static.program import matrices, reduction, scalars
 from gpt_static.program.buckets import Bucket
 from gpt_static.program.placement import Placement
 
@@ -27,11 +28,11 @@ def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> N
     for bucket in placement.buckets:
         if bucket.sums_gradients and not reduction.is_early(placement, bucket):
             reduction.reduce_late(graph, placement, bucket)
-    work = [(bucket, _stretches(graph, bucket, direct)) for bucket in placement.buckets]
+    work = {bucket.name: _stretches(graph, bucket, direct) for bucket in placement.buckets}
     squares = [
         ops.scale(ops.sum_of_squares(stretch.gradient), 1 / _copies(placement, bucket))
-        for bucket, stretches in work
-        for stretch in stretches
+        for bucket in placement.buckets
+        for stretch in work[bucket.name]
     ]
     optimizer, options = placement.optimizer, placement.optimizer.options
     loss, count, square, rest = _totals(graph, placement, reduce(ops.add, squares))
@@ -45,19 +46,49 @@ def update(graph: Graph, placement: Placement, direct: Mapping[str, Value]) -> N
     skip = paddle.logical_not(paddle.isfinite(norm + loss))
     rate = graph.variable(scalars.LEARNING_RATE)
     numbers = {name: graph.variable(scalars.for_optimizer(name)) for name in optimizer.scalars(1)}
-    for bucket, stretches in work:
+
+    def shards(bucket: Bucket) -> Iterator[Shard]:
         decay, is_hidden = options.weight_decay if bucket.typical.decays else 0.0, bucket.typical.hidden_matrix
-        with holding(graph, bucket):
-            for gradient, variables in stretches:
-                master, *tensors = map(graph.variable, variables)
-                state = dict(zip(bucket.state_kinds, tensors, strict=True))
-                scaled = ops.multiply(gradient, factor)
-                optimizer.update(Shard(master, scaled, state, decay, is_hidden, rate, numbers, skip))
-            if bucket.sums_gradients:
-                ops.zero(graph.variable(bucket.gradient))
-            shards = narrow(graph, bucket)
-        publish(graph, bucket, shards)
+        for gradient, variables in work[bucket.name]:
+            master, *tensors = map(graph.variable, variables)
+            state = dict(zip(bucket.state_kinds, tensors, strict=True))
+            yield Shard(master, ops.multiply(gradient, factor), state, decay, is_hidden, rate, numbers, skip)
+
+    _apply(graph, placement, shards)
     ops.store(graph.variable(scalars.report(placement)), ops.concat([loss, count, norm, rest], 0))
+
+
+def _apply(graph: Graph, placement: Placement, shards: Callable[[Bucket], Iterator[Shard]]) -> None:
+    optimizer = placement.optimizer
+    for bucket in placement.buckets:
+        if not whole_matrices(optimizer, [bucket.typical]):
+            with _changing(graph, bucket):
+                for shard in shards(bucket):
+                    optimizer.update(shard)
+    for buckets in matrices.bucket_rounds(placement):
+        assert isinstance(optimizer, MatrixOptimizer)
+        together = matrices.Round(graph, placement, buckets)
+        for bucket in buckets:
+            with holding(graph, bucket):
+                directions = [optimizer.direction(shard) for shard in shards(bucket)]
+            together.give(bucket, directions)
+        together.transform()
+        for bucket in buckets:
+            directions = together.take(bucket)
+            with _changing(graph, bucket):
+                for shard, direction in zip(shards(bucket), directions, strict=True):
+                    optimizer.descend(shard, direction)
+
+
+@contextmanager
+def _changing(graph: Graph, bucket: Bucket) -> Iterator[None]:
+    """For the ops that change the bucket's master weights. Afterwards, it is ready for the next step."""
+    with holding(graph, bucket):
+        yield
+        if bucket.sums_gradients:
+            ops.zero(graph.variable(bucket.gradient))
+        narrowed = narrow(graph, bucket)
+    publish(graph, bucket, narrowed)
 
 
 def report_loss(graph: Graph, placement: Placement) -> None:

@@ -1,22 +1,9 @@
 // Custom ops for work that no stock op does in one pass. gpt_static/backend/fusion/ puts them into programs.
-#include <vector>
-
-#include "paddle/phi/api/ext/op_meta_info.h"
-#include "paddle/phi/api/include/api.h"
-#include "tensors.h"
+#include "custom.h"
+#include "fused_muon.h"
 
 namespace gpt_static::fused {
 namespace {
-
-using paddle::Tensor;
-using Tensors = std::vector<Tensor>;
-using Shape = std::vector<int64_t>;
-using Shapes = std::vector<Shape>;
-using Types = std::vector<DataType>;
-
-DenseTensor& dense(const Tensor& tensor) { return *static_cast<DenseTensor*>(tensor.impl().get()); }
-
-Tensor empty(const Shape& shape, DataType type) { return paddle::experimental::empty(shape, type, phi::CPUPlace()); }
 
 // a b, in fp32 whatever their type
 Tensors wide_matmul(const Tensor& a, const Tensor& b, bool transpose_a, bool transpose_b) {
@@ -195,18 +182,8 @@ Tensors packed_attention_backward(const Tensor& qkv, const Tensor& out, const Te
   return {dqkv};
 }
 
-// For an op whose one new output has the shape and type of its first input.
-Shapes first_shape(const Shapes& inputs, const std::vector<Shapes>&, const std::vector<paddle::any>&) {
-  return {inputs[0]};
-}
-Types first_type(const Types& inputs, const std::vector<Types>&, const std::vector<paddle::any>&) {
-  return {inputs[0]};
-}
-
 }  // namespace
 }  // namespace gpt_static::fused
-
-using namespace gpt_static::fused;
 
 // No name here may end in _grad: Paddle would take that op for the gradient of another.
 

@@ -37,22 +37,26 @@ inline void sum_rows(int64_t rows, int64_t columns, Input x, Output sum, bool ac
 }
 
 // Only short runs are summed in fp32, so the error does not grow with the count.
+inline double sum_squares_of(Input x, int64_t first, int64_t end) {
+  constexpr int64_t kRun = 32 * kLanes;
+  double total = 0;
+  for (int64_t begin = first; begin < end; begin += kRun) {
+    Vec squares{};
+    for_vectors(begin, smaller(end, begin + kRun), [&](int64_t i, int lanes) {
+      const Vec v = load(x, i, lanes);
+      squares += v * v;
+    });
+    total += sum_lanes(squares);
+  }
+  return total;
+}
+
 inline double sum_squares(int64_t count, Input x) {
-  constexpr int64_t kRun = 32 * kLanes, kPiece = 16384;
+  constexpr int64_t kPiece = 16384;
   const int64_t pieces = divide_up(count, kPiece);
   double* partials = scratch<double>(Scratch::kShared, pieces);
   parallel_for(pieces, count, [=](int64_t piece) {
-    const int64_t end = smaller(count, (piece + 1) * kPiece);
-    double partial = 0;
-    for (int64_t begin = piece * kPiece; begin < end; begin += kRun) {
-      Vec squares{};
-      for_vectors(begin, smaller(end, begin + kRun), [&](int64_t i, int lanes) {
-        const Vec v = load(x, i, lanes);
-        squares += v * v;
-      });
-      partial += sum_lanes(squares);
-    }
-    partials[piece] = partial;
+    partials[piece] = sum_squares_of(x, piece * kPiece, smaller(count, (piece + 1) * kPiece));
   });
   double total = 0;
   for (int64_t piece = 0; piece < pieces; ++piece) total += partials[piece];

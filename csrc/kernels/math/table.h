@@ -15,6 +15,8 @@
 #include "gemm.h"
 #include "gemm_thin.h"
 #include "layer_norm.h"
+#include "momentum.h"
+#include "newton_schulz.h"
 #include "reduce.h"
 #include "rms_norm.h"
 #include "rotary.h"
@@ -50,6 +52,9 @@ constexpr Kernels make_table() {
   table.cross_entropy_grad = cross_entropy_grad;
   table.cross_entropy_with_grad = cross_entropy_with_grad;
   table.adamw = adamw;
+  table.nesterov = nesterov;
+  table.newton_schulz = newton_schulz;
+  table.descend = descend;
   return table;
 }
 

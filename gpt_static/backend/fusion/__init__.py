@@ -6,7 +6,7 @@ The program's ops must run strictly in order. Only rounding changes, and no work
 from collections.abc import Sequence
 
 from gpt_static.backend import kernels
-from gpt_static.backend.fusion import attention, casts, gradients, head, linear, optimizer
+from gpt_static.backend.fusion import attention, casts, gradients, head, linear, muon, optimizer
 from gpt_static.backend.fusion.rewriter import Rewriter, Rule
 from gpt_static.backend.graph import Program, editing
 
@@ -25,6 +25,9 @@ _CPU_RULES: tuple[tuple[str, Rule], ...] = (
     ("pd_op.embedding_grad", gradients.embedding_gradient),
     ("pd_op.layer_norm_grad", gradients.layer_norm_gradient),
     ("pd_op.cross_entropy_with_softmax", head.vocabulary_head),
+    ("pd_op.divide", muon.newton_schulz),
+    ("pd_op.assign_out_", muon.nesterov),
+    ("pd_op.assign_out_", muon.descend),
     ("pd_op.cast", casts.wide_matmul),
     ("pd_op.cast", casts.store_cast),
     ("pd_op.adamw_", optimizer.scaled_adamw),

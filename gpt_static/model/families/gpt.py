@@ -101,7 +101,9 @@ class GPT(Family):
         std, residual_std = self.initializer_range, self.initializer_range / math.sqrt(2 * self.num_hidden_layers)
         weights = (
             Parameter.norm(f"{name}.norm1", hidden),
-            Parameter.column(f"{name}.self_attn.qkv_proj", hidden, 3 * hidden, std),
+            replace(
+                Parameter.column(f"{name}.self_attn.qkv_proj", hidden, 3 * hidden, std), interleaved=(3, self.head_size)
+            ),
             Parameter.row(f"{name}.self_attn.out_proj", hidden, hidden, residual_std),
             Parameter.norm(f"{name}.norm2", hidden),
             Parameter.column(f"{name}.linear1", hidden, inner, std),

@@ -1,0 +1,57 @@
+"""Muon: Nesterov momentum whose matrices are orthogonalized. The rule is torch.optim.Muon's, with `match_rms_adamw`."""
+
+import math
+from typing import TYPE_CHECKING
+
+from gpt_static.model.table import Parameter
+from gpt_static.optim.adamw import AdamW
+from gpt_static.optim.optimizer import MatrixOptimizer
+from gpt_static.registry import register
+
+if TYPE_CHECKING:
+    from gpt_static.backend.graph import Value
+    from gpt_static.optim.shard import Shard
+
+_ITERATIONS, _TERMS, _LEAST_NORM = 5, (3.4445, -4.7750, 2.0315), 1e-7
+_ADAMW_RMS = 0.2
+"""The size of an element of a typical AdamW update. With it, one rate serves both halves."""
+
+
+@register
+class Muon(AdamW, MatrixOptimizer):
+    """Tables and vectors stay on AdamW."""
+
+    name = "muon"
+    flags = (*AdamW.flags, "muon_momentum")
+
+    def takes_whole(self, parameter: Parameter) -> bool:
+        return parameter.hidden_matrix and len(parameter.shape) == 2
+
+    def state(self, parameter: Parameter) -> tuple[str, ...]:
+        return ("momentum",) if self.takes_whole(parameter) else super().state(parameter)
+
+    def direction(self, shard: "Shard") -> "Value":
+        from gpt_static.backend import ops
+
+        keep = self.options.muon_momentum
+        fresh = ops.scale(shard.gradient, 1 - keep)
+        momentum = ops.add(ops.scale(shard.state["momentum"], keep), fresh)
+        ahead = ops.add(ops.scale(momentum, keep), fresh)
+        shard.assign((shard.state["momentum"], momentum))
+        return ahead
+
+    def transform(self, stack: "Value", shape: tuple[int, int], dtype: str) -> "Value":
+        from gpt_static.backend import matrix_ops, ops
+
+        orthogonal = matrix_ops.newton_schulz(stack, _ITERATIONS, _TERMS, _LEAST_NORM, dtype)
+        return ops.scale(orthogonal, _ADAMW_RMS * math.sqrt(max(shape)))
+
+    def transform_flops(self, shape: tuple[int, int]) -> int:
+        short, long = sorted(shape)
+        return _ITERATIONS * short**2 * (4 * long + 2 * short)
+
+    def descend(self, shard: "Shard", direction: "Value") -> None:
+        from gpt_static.backend import ops
+
+        slope = ops.add(ops.scale(shard.weights, shard.weight_decay), direction)
+        shard.assign((shard.weights, ops.subtract(shard.weights, ops.multiply(slope, shard.learning_rate))))

@@ -1,0 +1,34 @@
+"""Which worker transforms which logical matrix. It is plain data, so `plan` can read it too."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+ROUND_ELEMENTS = 1 << 22
+ROUND_MATRICES = 2
+"""Each worker gets at least about this many elements and matrices at a time, so that equal shapes can be stacked."""
+
+
+def rounds(items: Sequence[tuple[Item, Sequence[int]]], workers: int) -> Iterator[list[Item]]:
+    """Consecutive items, each given with the sizes of its matrices, in groups that keep `workers` busy."""
+    group: list[Item] = []
+    elements = matrices = 0
+    for item, sizes in items:
+        group.append(item)
+        elements, matrices = elements + sum(sizes), matrices + len(sizes)
+        if elements >= ROUND_ELEMENTS * workers and matrices >= ROUND_MATRICES * workers:
+            yield group
+            group, elements, matrices = [], 0, 0
+    if group:
+        yield group
+
+
+def owners(costs: Sequence[int], workers: int) -> list[int]:
+    """The dearest goes first, each to the worker that has least to do."""
+    loads, chosen = [(0, worker) for worker in range(min(workers, len(costs)))], [0] * len(costs)
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, chosen[index] = loads[0]
+        heapq.heapreplace(loads, (load + costs[index], chosen[index]))
+    return chosen

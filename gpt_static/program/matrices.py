@@ -1,0 +1,169 @@
+"""Brings each logical matrix whole to one worker, has the optimizer transform it there, and returns it to the shards.
+
+All replicas and tensor-parallel ranks of a stage share the work. On the way back, a worker sends zeros for what is not
+its own, so the sums are exact and the result does not depend on who did what.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gpt_static.backend import collectives, ops
+from gpt_static.backend.graph import Graph, Value
+from gpt_static.model.table import Parameter
+from gpt_static.optim import sharing
+from gpt_static.optim.optimizer import MatrixOptimizer, whole_matrices
+from gpt_static.program.buckets import Bucket
+from gpt_static.program.placement import Placement
+from gpt_static.program.slots import Slot
+
+
+@dataclass(eq=False)
+class _Matrix:
+    parameter: Parameter
+    part_shape: tuple[int, int]
+    """Of a tensor-parallel rank's part, with its padding."""
+    replica: int = 0
+    rank: int = 0
+    """The worker that transforms it."""
+    part: Value = None
+    """This rank's part, on the workers of that replica."""
+
+
+class Round:
+    """Some buckets whose matrices are transformed together: `give` each, `transform`, and then `take` each."""
+
+    def __init__(self, graph: Graph, placement: Placement, buckets: Sequence[Bucket]) -> None:
+        assert isinstance(placement.optimizer, MatrixOptimizer)
+        self._graph, self._placement, self._optimizer, self._rings = (
+            graph,
+            placement,
+            placement.optimizer,
+            placement.rings,
+        )
+        self._matrices = {slot.name: list(_matrices_of(slot)) for bucket in buckets for slot in bucket.slots}
+        every, replicas = [each for own in self._matrices.values() for each in own], placement.strategy.layout.replicas
+        costs = [self._optimizer.transform_flops(each.parameter.matrix_shape) for each in every]
+        for each, owner in zip(every, sharing.owners(costs, replicas * self._rings.model.size), strict=True):
+            each.rank, each.replica = divmod(owner, replicas)
+        self._mine = [each for each in every if each.replica == self._rings.replica]
+
+    def give(self, bucket: Bucket, directions: Sequence[Value]) -> None:
+        """`directions` is this worker's shard or, if the bucket sums no gradients, each of its slots."""
+        if bucket.sums_gradients:
+            with self._graph.on(bucket.ring.lane):
+                whole = collectives.all_gather(directions[0], bucket.ring)
+            directions = _unflatten(whole, [slot.shape for slot in bucket.slots])
+        for slot, direction in zip(bucket.slots, directions, strict=True):
+            for matrix, part in zip(self._matrices[slot.name], _take_apart(slot, direction), strict=True):
+                matrix.part = part if matrix.replica == self._rings.replica else None
+
+    def transform(self) -> None:
+        ring, mine = self._rings.model, self._mine
+        if ring.size == 1 or not mine:
+            for matrix, result in self._transformed({each: each.part for each in mine}).items():
+                matrix.part = result
+            return
+        shapes = [each.part_shape for each in mine]
+        with self._graph.on(ring.lane):
+            gathered = collectives.all_gather(_flatten([each.part for each in mine]), ring)
+        parts, wholes = _unflatten(gathered, shapes * ring.size), {}
+        for index, each in enumerate(mine):
+            if each.rank == ring.rank:
+                axis = each.parameter.split_axis
+                wholes[each] = each.part if axis is None else ops.concat(parts[index :: len(mine)], axis)
+        results = {each: self._parts_of(each, whole) for each, whole in self._transformed(wholes).items()}
+        sent = [results[each][rank] if each in results else _zeros(each) for rank in range(ring.size) for each in mine]
+        with self._graph.on(ring.lane):
+            returned = collectives.reduce_scatter(_flatten(sent), ring)
+        for matrix, part in zip(mine, _unflatten(returned, shapes), strict=True):
+            matrix.part = part
+
+    def take(self, bucket: Bucket) -> list[Value]:
+        """The results, in the form that `give` got."""
+        slots = [
+            _put_together(
+                slot, [_zeros(each) if each.part is None else each.part for each in self._matrices[slot.name]]
+            )
+            for slot in bucket.slots
+        ]
+        if not bucket.sums_gradients:
+            return slots
+        padding = bucket.size - bucket.slots[-1].stop
+        flat = _flatten(slots + ([ops.constant(0, [padding])] if padding else []))
+        with self._graph.on(bucket.ring.lane):
+            shard = collectives.reduce_scatter(flat, bucket.ring)
+        with self._graph.on(self._rings.data.lane):
+            return [collectives.all_reduce(shard, self._rings.data)]
+
+    def _transformed(self, wholes: dict[_Matrix, Value]) -> dict[_Matrix, Value]:
+        alike, results = defaultdict[object, list[_Matrix]](list), {}
+        for each, whole in wholes.items():
+            alike[each.parameter.matrix_shape, tuple(whole.shape)].append(each)
+        for group in alike.values():
+            rows, columns = wholes[group[0]].shape
+            stack = ops.reshape(ops.concat([wholes[each] for each in group], 0), [len(group), rows, columns])
+            dtype = self._placement.strategy.precision.compute
+            done = self._optimizer.transform(stack, group[0].parameter.matrix_shape, dtype)
+            apart = ops.split(ops.reshape(done, [len(group) * rows, columns]), [rows] * len(group), 0)
+            results |= dict(zip(group, apart, strict=True))
+        return results
+
+    def _parts_of(self, matrix: _Matrix, whole: Value) -> list[Value]:
+        axis, ranks = matrix.parameter.split_axis, self._rings.model.size
+        return [whole] * ranks if axis is None else ops.split(whole, [matrix.part_shape[axis]] * ranks, axis)
+
+
+def bucket_rounds(placement: Placement) -> Iterator[list[Bucket]]:
+    """The buckets whose matrices the optimizer takes whole."""
+    layout = placement.strategy.layout
+    sized = [
+        (bucket, [math.prod(each.parameter.matrix_shape) for slot in bucket.slots for each in _matrices_of(slot)])
+        for bucket in placement.buckets
+        if whole_matrices(placement.optimizer, [bucket.typical])
+    ]
+    return sharing.rounds(sized, layout.replicas * layout.mp)
+
+
+def _matrices_of(slot: Slot) -> Iterator[_Matrix]:
+    for parameter, box in zip(slot.parameters, slot.boxes, strict=True):
+        for _ in range(parameter.matrix_count):
+            yield _Matrix(parameter, (box.shape[0], box.shape[1] // parameter.matrix_count))
+
+
+def _take_apart(slot: Slot, tensor: Value) -> Iterator[Value]:
+    for parameter, own in zip(slot.parameters, ops.split(tensor, slot.widths, 1), strict=True):
+        if parameter.interleaved is None:
+            yield own
+        else:
+            (count, run), (rows, columns) = parameter.interleaved, own.shape
+            turns = ops.reshape(own, [rows * columns // (count * run), count * run])
+            yield from (ops.reshape(each, [rows, columns // count]) for each in ops.split(turns, [run] * count, 1))
+
+
+def _put_together(slot: Slot, parts: Sequence[Value]) -> Value:
+    remaining, own = iter(parts), []
+    for parameter, box in zip(slot.parameters, slot.boxes, strict=True):
+        if parameter.interleaved is None:
+            own.append(next(remaining))
+        else:
+            count, run = parameter.interleaved
+            turns = [ops.reshape(next(remaining), [box.size // (count * run), run]) for _ in range(count)]
+            own.append(ops.reshape(ops.concat(turns, 1), box.shape))
+    return ops.concat(own, 1)
+
+
+def _zeros(matrix: _Matrix) -> Value:
+    return ops.constant(0, matrix.part_shape)
+
+
+def _flatten(tensors: Sequence[Value]) -> Value:
+    return ops.concat([ops.reshape(each, [math.prod(each.shape)]) for each in tensors], 0)
+
+
+def _unflatten(flat: Value, shapes: Sequence[Sequence[int]]) -> list[Value]:
+    """What follows the last is padding."""
+    sizes = [math.prod(shape) for shape in shapes]
+    padding = flat.shape[0] - sum(sizes)
+    return list(map(ops.reshape, ops.split(flat, sizes + [padding] * (padding > 0), 0), shapes))
