@@ -1,6 +1,6 @@
 """--log_layer_norms: the norm of each layer's gradient, and of the change that an update makes to its weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from itertools import groupby
@@ -21,17 +21,18 @@ def layer_names(model: Model) -> list[str]:
 
 
 class LayerNorms:
-    """Builds nothing unless the placement asks for the norms. `copies` is how many workers hold the same shard."""
+    """Builds nothing unless the placement asks for the norms."""
 
-    def __init__(self, graph: Graph, placement: Placement) -> None:
-        self._graph, self._placement = graph, placement
+    def __init__(self, graph: Graph, placement: Placement, copies: Callable[[Bucket], int]) -> None:
+        """`copies` tells how many workers hold the same shard of a bucket."""
+        self._graph, self._placement, self._copies = graph, placement, copies
         segments = [placement.model.embedding, *placement.model.blocks, placement.model.head]
         # A parameter that several layers share counts for the first.
         self._layers = {each: index for index, segment in [*enumerate(segments)][::-1] for each in segment.parameters}
         self._gradients: list[list[Value]] = [[] for _ in segments]
         self._changes: list[list[Value]] = [[] for _ in segments]
 
-    def count_gradients(self, bucket: Bucket, gradients: Sequence[Value], copies: int) -> None:
+    def count_gradients(self, bucket: Bucket, gradients: Sequence[Value]) -> None:
         """`gradients` is the reduced shard or, if the bucket sums none, the gradient of each slot."""
         if not self._placement.layer_norms:
             return
@@ -39,17 +40,18 @@ class LayerNorms:
             runs = self._runs(bucket, gradients[0])
         else:
             runs = list(zip(map(self._layer_of, bucket.slots), gradients, strict=True))
-        _count(self._gradients, runs, copies)
+        _count(self._gradients, runs, self._copies(bucket))
 
     @contextmanager
-    def counting_change(self, bucket: Bucket, copies: int) -> Iterator[None]:
+    def counting_change(self, bucket: Bucket) -> Iterator[None]:
         """Around the ops that update the bucket's master weights."""
         if not self._placement.layer_norms:
             yield
             return
         before = ops.scale(self._graph.variable(bucket.master), -1)
         yield
-        _count(self._changes, self._runs(bucket, ops.add(self._graph.variable(bucket.master), before)), copies)
+        change = ops.add(self._graph.variable(bucket.master), before)
+        _count(self._changes, self._runs(bucket, change), self._copies(bucket))
 
     def report(self, factor: Value) -> None:
         """`factor` turns the summed gradients into those of the mean loss."""

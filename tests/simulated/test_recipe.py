@@ -11,7 +11,7 @@ RECIPE = {"rampup_batch_size": [4, 4, 8], "skip_spikes": 0.1, "spike_window": 2,
 
 
 def test_the_recipe_matches_one_cpu_worker(accelerator, tmp_path):
-    workspace, flags = workspace_of("gpt", tmp_path), RECIPE | {"max_lr": 1e-3}
+    workspace, flags = workspace_of("gpt", tmp_path), RECIPE | {"max_lr": 1e-4, "global_batch_size": 12}
     expected = workspace.train("cpu", **SETTINGS | flags)
     assert any(expected.column("skipped"))
     run = train(workspace, accelerator, "run", "sh2 stage2 offload1 overlap1", **flags)

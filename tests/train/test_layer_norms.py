@@ -51,8 +51,15 @@ def test_the_norms_are_those_of_the_gradients_and_of_the_change(tmp_path, sizes,
     assert_norms(Workspace(tmp_path, **sizes, num_hidden_layers=3).train(**FLAGS | flags))
 
 
-def test_another_optimizer_has_them_too(tmp_path):
-    flags = {"optimizer": "lion", "plugins": [ROOT / "examples" / "lion_optimizer.py"]}
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"optimizer": "lion", "plugins": [ROOT / "examples" / "lion_optimizer.py"]},
+        {"optimizer": "muon"},
+        {"optimizer": "muon", "global_batch_size": 2},
+    ],
+)
+def test_other_optimizers_have_them_too(tmp_path, flags):
     assert_norms(Workspace(tmp_path, num_hidden_layers=3).train(**FLAGS | flags), gradients=False)
 
 

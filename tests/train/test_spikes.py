@@ -111,7 +111,8 @@ def test_a_damaged_window_is_refused(shared, tmp_path, damage):
 
 @pytest.mark.slow
 def test_every_worker_skips_the_same_steps(shared):
-    flags = NO_DROPOUT | {"skip_spikes": 0.5, "spike_window": 3, "max_steps": 14, "max_lr": 1e-3, "save_steps": 1}
+    flags = NO_DROPOUT | {"optimizer": "muon"}
+    flags |= {"skip_spikes": 0.5, "spike_window": 3, "max_steps": 14, "max_lr": 1e-3, "save_steps": 1}
     single = shared.train("single", **flags)
     assert set(single.column("skip_cause")) == {"loss_spike", "grad_norm_spike", None}
     states = [np.concatenate([each.ravel() for each in single.tensors(step).values()]) for step in range(1, 15)]
