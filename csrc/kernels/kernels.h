@@ -106,6 +106,12 @@ struct Labels {
   const int64_t* ids;
 };
 
+// A loss on each row's log-sum-exp, whose gradient there is the row's slope times that log-sum-exp. Null for none.
+struct ZLoss {
+  const float* slopes;
+  float* log_sums;
+};
+
 struct AdamW {
   int64_t count;
   float *param, *moment1, *moment2;
@@ -146,7 +152,7 @@ struct Kernels {
   void (*scatter_add_rows)(int64_t count, int64_t columns, const int64_t* ids, Input rows, float* table);
   void (*cross_entropy)(const Labels&, const float* logits, float* softmax, float* loss);
   void (*cross_entropy_grad)(const Labels&, const float* softmax, const float* dloss, float* dlogits);
-  void (*cross_entropy_with_grad)(const Labels&, Output logits, const float* dloss, float* loss);
+  void (*cross_entropy_with_grad)(const Labels&, Output logits, const float* dloss, float* loss, ZLoss);
   void (*adamw)(const AdamW&);
 };
 

@@ -79,8 +79,8 @@ Tensors layer_norm_backward(const Tensor& x, const Tensor& scale, const Tensor& 
 
 // The cross-entropy of the logits x table^T, with both gradients: returns the loss and dx, and adds to dtable. The
 // logits exist for one run of rows at a time, and their gradient takes their place.
-Tensors vocabulary_head(const Tensor& x, const Tensor& table, const Tensor& labels, const Tensor& dloss, Tensor& dtable,
-                        int ignored, int most_rows) {
+Tensors run_head(const Tensor& x, const Tensor& table, const Tensor& labels, const Tensor& dloss, Tensor& dtable,
+                 int ignored, int most_rows, ZLoss z) {
   const int64_t rows = x.dims()[0], hidden = x.dims()[1], classes = table.dims()[0];
   require(table.dims()[1] == hidden && dtable.dims() == table.dims() && labels.numel() == rows && dloss.numel() == rows,
           "the sizes of a vocabulary head's tensors disagree");
@@ -98,11 +98,28 @@ Tensors vocabulary_head(const Tensor& x, const Tensor& table, const Tensor& labe
     const Input own = advanced(reading(dense(x)), first * hidden);
     run_gemm({count, classes, hidden, own, words, {}, logits, false, true});
     kernels().cross_entropy_with_grad({count, classes, ignored, ids + first}, logits, dloss.data<float>() + first,
-                                      loss.data<float>() + first);
+                                      loss.data<float>() + first,
+                                      z.slopes ? ZLoss{z.slopes + first, z.log_sums + first} : z);
     run_gemm({count, hidden, classes, dlogits, words, {}, advanced(writing(dense(dx)), first * hidden)});
     run_gemm({classes, hidden, count, dlogits, own, {}, writing(dense(dtable)), true, false, true});
   }
   return {loss, dx};
+}
+
+Tensors vocabulary_head(const Tensor& x, const Tensor& table, const Tensor& labels, const Tensor& dloss, Tensor& dtable,
+                        int ignored, int most_rows) {
+  return run_head(x, table, labels, dloss, dtable, ignored, most_rows, {});
+}
+
+// With a z-loss. It also returns each row's log-sum-exp, whose gradient is its product with `slopes`.
+Tensors vocabulary_head_z(const Tensor& x, const Tensor& table, const Tensor& labels, const Tensor& dloss,
+                          const Tensor& slopes, Tensor& dtable, int ignored, int most_rows) {
+  require(slopes.numel() == labels.numel(), "the sizes of a vocabulary head's tensors disagree");
+  Tensor log_sums = empty(labels.shape(), DataType::FLOAT32);
+  Tensors results =
+      run_head(x, table, labels, dloss, dtable, ignored, most_rows, {slopes.data<float>(), log_sums.data<float>()});
+  results.push_back(log_sums);
+  return results;
 }
 
 Shapes head_shapes(const Shapes& inputs, const std::vector<Shapes>&, const std::vector<paddle::any>&) {
@@ -110,6 +127,12 @@ Shapes head_shapes(const Shapes& inputs, const std::vector<Shapes>&, const std::
 }
 Types head_types(const Types& inputs, const std::vector<Types>&, const std::vector<paddle::any>&) {
   return {DataType::FLOAT32, inputs[0]};
+}
+Shapes head_z_shapes(const Shapes& inputs, const std::vector<Shapes>&, const std::vector<paddle::any>&) {
+  return {inputs[2], inputs[0], inputs[2]};
+}
+Types head_z_types(const Types& inputs, const std::vector<Types>&, const std::vector<paddle::any>&) {
+  return {DataType::FLOAT32, inputs[0], DataType::FLOAT32};
 }
 
 // AdamW on grad * grad_scale. With `clear`, grad is left zero, even if the update is skipped.
@@ -260,6 +283,15 @@ PD_BUILD_OP(vocabulary_head)
     .SetKernelFn(PD_KERNEL(vocabulary_head))
     .SetInferShapeFn(head_shapes)
     .SetInferDtypeFn(head_types);
+
+PD_BUILD_OP(vocabulary_head_z)
+    .Inputs({"X", "Table", "Labels", "Dloss", "Slopes", "Dtable"})
+    .Outputs({"Loss", "Dx", "LogSums", "DtableOut"})
+    .SetInplaceMap({{"Dtable", "DtableOut"}})
+    .Attrs({"ignored: int", "most_rows: int"})
+    .SetKernelFn(PD_KERNEL(vocabulary_head_z))
+    .SetInferShapeFn(head_z_shapes)
+    .SetInferDtypeFn(head_z_types);
 
 PD_BUILD_OP(scaled_adamw)
     .Inputs({"Param", "Gradient", "Moment1", "Moment2", "Scale", "Rate", "Beta1Power", "Beta2Power", "Skip"})

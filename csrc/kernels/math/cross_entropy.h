@@ -40,26 +40,28 @@ inline void cross_entropy(const Labels& labels, const float* logits, float* soft
   });
 }
 
-inline void softmax_grad_row(const Labels& labels, int64_t row, const float* softmax, float weight, Output dlogits) {
+// `weight` is the gradient of the row's loss, and `dlog_sum` that of its log-sum-exp.
+inline void softmax_grad_row(const Labels& labels, int64_t row, const float* softmax, float weight, float dlog_sum,
+                             Output dlogits) {
   const int64_t label = labels.ids[row];
   if (label == labels.ignored) {
     return for_vectors(0, labels.classes, [=](int64_t j, int lanes) { store(dlogits, j, Vec{}, lanes); });
   }
-  const float at_label = (softmax[label] - 1) * weight;
+  const float at_label = (softmax[label] - 1) * weight + softmax[label] * dlog_sum, gain = weight + dlog_sum;
   for_vectors(0, labels.classes,
-              [=](int64_t j, int lanes) { store(dlogits, j, load(softmax + j, lanes) * weight, lanes); });
+              [=](int64_t j, int lanes) { store(dlogits, j, load(softmax + j, lanes) * gain, lanes); });
   store(dlogits, label, splat(at_label), 1);
 }
 
 inline void cross_entropy_grad(const Labels& labels, const float* softmax, const float* dloss, float* dlogits) {
   const int64_t classes = labels.classes;
   parallel_for(labels.rows, labels.rows * classes, [&](int64_t row) {
-    softmax_grad_row(labels, row, softmax + row * classes, dloss[row], output(dlogits + row * classes));
+    softmax_grad_row(labels, row, softmax + row * classes, dloss[row], 0, output(dlogits + row * classes));
   });
 }
 
 // Both, while a row is in cache. The gradient takes the place of the logits.
-inline void cross_entropy_with_grad(const Labels& labels, Output logits, const float* dloss, float* loss) {
+inline void cross_entropy_with_grad(const Labels& labels, Output logits, const float* dloss, float* loss, ZLoss z) {
   const int64_t classes = labels.classes;
   parallel_for(labels.rows, labels.rows * classes, [&](int64_t row) {
     const Output own = logits + row * classes;
@@ -69,9 +71,11 @@ inline void cross_entropy_with_grad(const Labels& labels, Output logits, const f
       widen(1, classes, input(own), 0, wide, 0);
     }
     const bool ignored = labels.ids[row] == labels.ignored;
-    const float value = softmax_row(classes, wide, ignored ? 0 : labels.ids[row], wide);
+    const int64_t label = ignored ? 0 : labels.ids[row];
+    const float target = wide[label], value = softmax_row(classes, wide, label, wide);
     loss[row] = ignored ? 0 : value;
-    softmax_grad_row(labels, row, wide, dloss[row], own);
+    if (z.slopes) z.log_sums[row] = ignored ? 0 : value + target;
+    softmax_grad_row(labels, row, wide, dloss[row], z.slopes ? z.slopes[row] * z.log_sums[row] : 0, own);
   });
 }
 
