@@ -140,6 +140,26 @@ def cross_entropy(logits: Value, labels: Value) -> Value:
     return _C_ops.cross_entropy_with_softmax(logits, labels, False, True, True, IGNORE_INDEX, -1)[1]
 
 
+def pick(x: Value, columns: Value) -> Value:
+    """One element of each row: [rows, features] and [rows, 1] -> [rows, 1]"""
+    return _C_ops.take_along_axis(x, columns, 1)
+
+
+def add_at(x: Value, columns: Value, amounts: Value) -> Value:
+    """Add `amounts`, in place, to the elements that `pick` takes."""
+    # On a CPU, put_along_axis takes the room of another `x`. On a GPU, arange reads its bounds back to the host.
+    ones = constant(1, columns.shape, "int64")
+    rows = _C_ops.subtract(_C_ops.cumsum(ones, 0, False, False, False), ones)
+    return _C_ops.index_put_(x, [rows, columns], amounts, True)
+
+
+def locate(ids: Value, first: int, count: int) -> tuple[Value, Value]:
+    """Each id's place among `count` ids from `first`, or the nearest one; and, in fp32, whether it is among them."""
+    places = _C_ops.subtract(ids, constant(first, dtype="int64"))
+    nearest = _C_ops.minimum(_C_ops.maximum(places, constant(0, dtype="int64")), constant(count - 1, dtype="int64"))
+    return nearest, cast(_C_ops.equal(places, nearest), "float32")
+
+
 def accumulate(total: Value, x: Value) -> None:
     _C_ops.add_(total, cast(x, dtype_of(total)))
 

@@ -12,7 +12,7 @@ _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
 # It adds to its third operand in place, though its name does not say so.
 _GRADIENT_SUM = "pd_op.fused_linear_param_grad_add"
 # In-place ops whose first result is a new tensor all the same.
-_FRESH_FIRST_RESULT = ("custom_op.layer_norm_backward_", "custom_op.vocabulary_head_")
+_FRESH_FIRST_RESULT = ("custom_op.layer_norm_backward_", "custom_op.vocabulary_head_", "custom_op.vocabulary_head_z_")
 
 
 def producer(value: Value, name: str) -> Operation | None:
