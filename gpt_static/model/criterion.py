@@ -1,8 +1,10 @@
-"""The language-modelling loss."""
+"""The language-modelling loss, and the z-loss that keeps its logits from drifting."""
 
 from gpt_static.backend import collectives, ops
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.graph import Value
+
+Z_LOSS = "z_loss"
 
 
 def token_losses(logits: Value, labels: Value, vocab_size: int, ring: Ring) -> Value:
@@ -13,6 +15,29 @@ def token_losses(logits: Value, labels: Value, vocab_size: int, ring: Ring) -> V
         parts = [ops.constant(value, [size]) for value, size in ((0.0, real), (-1e30, columns - real)) if size]
         logits = ops.add(logits, ops.concat(parts, 0))
     return collectives.cross_entropy(logits, labels, ring)
+
+
+class LabelLogits:
+    """Each token's logit of its label. With the cross-entropy, it adds up to the log-sum-exp of the logits.
+
+    So a z-loss needs no second softmax, and holds no more whole logits at a time than the cross-entropy does.
+    """
+
+    def __init__(self, logits: Value, labels: Value, ring: Ring) -> None:
+        count = logits.shape[1]
+        self._columns = labels
+        self._own: Value | None = None
+        if ring.size > 1:
+            self._columns, self._own = ops.locate(labels, ring.rank * count, count)
+        self.values = collectives.all_reduce(self._if_own(ops.pick(logits, self._columns)), ring)
+
+    def add_gradient(self, dlogits: Value, dvalues: Value) -> Value:
+        """Overwrites `dlogits`."""
+        return ops.add_at(dlogits, self._columns, self._if_own(dvalues))
+
+    def _if_own(self, x: Value) -> Value:
+        """Zero where another rank has the label's column."""
+        return x if self._own is None else ops.multiply(x, self._own)
 
 
 def masked_sum(losses: Value, mask: Value) -> Value:

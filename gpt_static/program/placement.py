@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpt_static.backend.device import Device
+from gpt_static.model.criterion import Z_LOSS
 from gpt_static.model.table import Model, Segment
 from gpt_static.optim.optimizer import Optimizer
 from gpt_static.parallel.schedule import layers_of_stages
@@ -46,6 +47,11 @@ class Placement:
     def buckets(self) -> list[Bucket]:
         segments = [segment for chunk in self.chunks for segment in chunk.body + [self.model.head] * chunk.is_last]
         return make_buckets(self.model, segments, self.optimizer, self.strategy, self.rings)
+
+    @cached_property
+    def losses(self) -> tuple[str, ...]:
+        """The terms that training minimizes and records beside the cross entropy: the model's, and the z-loss."""
+        return tuple(dict.fromkeys(self.model.losses + (Z_LOSS,) * bool(self.optimizer.options.z_loss)))
 
     def recomputes(self, segment: Segment) -> str | None:
         """How much of the segment runs again in the backward pass: a --recompute_granularity, or None."""
