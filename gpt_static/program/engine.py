@@ -123,7 +123,7 @@ class Engine:
         self.state.memory.write(variable, np.array([value], np.float32))
 
     def _report(self) -> Report:
-        names, values = self.placement.model.losses, self.state.memory.read(scalars.report(self.placement))
+        names, values = self.placement.losses, self.state.memory.read(scalars.report(self.placement))
         loss, tokens, norm, *sums = values[: 3 + len(names)].tolist()
         terms = {name: total / max(tokens, 1.0) for name, total in zip(names, sums, strict=True)}
         notes = values[3 + len(names) :].astype(int).reshape(-1, scalars.NOTE_SIZE).tolist()

@@ -34,9 +34,9 @@ def notes(placement: Placement) -> Variable:
 def report(placement: Placement) -> Variable:
     """Read by the host after each step: the global batch's summed loss, its unmasked tokens, the gradient norm, the
     sum of each extra term, and all workers' notes."""
-    return Variable("report", (3 + len(placement.model.losses) + notes(placement).shape[0],))
+    return Variable("report", (3 + len(placement.losses) + notes(placement).shape[0],))
 
 
 def all_scalars(placement: Placement) -> list[Variable]:
-    own = [*map(for_optimizer, placement.optimizer.scalars(1)), *map(term_sum, placement.model.losses)]
+    own = [*map(for_optimizer, placement.optimizer.scalars(1)), *map(term_sum, placement.losses)]
     return [LEARNING_RATE, TOKEN_WEIGHT, LOSS_SUM, TOKEN_COUNT, notes(placement), report(placement), *own]

@@ -102,7 +102,7 @@ def _totals(graph: Graph, placement: Placement, square: Value) -> list[Value]:
     This is the step's one all-reduce of scalars. The sums start again.
     """
     sums = [graph.variable(scalars.LOSS_SUM), graph.variable(scalars.TOKEN_COUNT)]
-    terms = [graph.variable(scalars.term_sum(name)) for name in placement.model.losses]
+    terms = [graph.variable(scalars.term_sum(name)) for name in placement.losses]
     # The ranks of a model ring all have the same loss, and the same terms unless they divide the tokens.
     is_first = placement.rings.model.rank == 0
     parts = [total if is_first else ops.constant(0) for total in sums] + [square]
