@@ -9,13 +9,13 @@ from gpt_static.backend import collectives, ops
 from gpt_static.backend.backward import Tape, differentiate
 from gpt_static.backend.graph import Graph, Operation, Value
 from gpt_static.errors import InputError
-from gpt_static.model.criterion import masked_sum, token_losses
+from gpt_static.model.criterion import Z_LOSS, masked_sum
 from gpt_static.model.table import Segment
 from gpt_static.parallel import schedule
 from gpt_static.parallel.layers import Layers
 from gpt_static.parallel.schedule import BACKWARD, FORWARD, UPDATE, Task, job_name, receive_job, send_job
 from gpt_static.program import recompute, scalars, update
-from gpt_static.program.head import Projection, projection
+from gpt_static.program.head import Projection, Scores, projection, score
 from gpt_static.program.holders import MOST_IDS, DropoutSite, Holders
 from gpt_static.program.placement import Chunk, Placement
 from gpt_static.program.weights import Weights
@@ -127,12 +127,18 @@ class _Builder:
             if list(term.shape) != wanted:
                 raise InputError(f"{name} of {segment.name} has shape {term.shape}, not one number a token: {wanted}.")
             if self._training:
-                ops.accumulate(self.graph.variable(scalars.term_sum(name)), masked_sum(term, self._stream_mask()))
+                self._count_term(name, term)
+
+    def _count_term(self, name: str, term: Value) -> None:
+        ops.accumulate(self.graph.variable(scalars.term_sum(name)), masked_sum(term, self._stream_mask()))
 
     def _stream_mask(self) -> Value:
         """The loss mask of the tokens that this worker's residual stream holds."""
-        mask, shares = self._holders.loss_mask(), self._placement.strategy.layout.stream_shares
-        return ops.split(mask, [mask.shape[0] // shares] * shares, 0)[self._placement.rings.model.rank % shares]
+        return self._stream_share(self._holders.loss_mask())
+
+    def _stream_share(self, x: Value) -> Value:
+        shares = self._placement.strategy.layout.stream_shares
+        return ops.split(x, [x.shape[0] // shares] * shares, 0)[self._placement.rings.model.rank % shares]
 
     def _score(self, x: Value) -> None:
         """The head and the loss. Their backward pass follows at once, so the logits never outlive this job."""
@@ -141,34 +147,35 @@ class _Builder:
         loss_gradient = ops.multiply(mask, graph.variable(scalars.TOKEN_WEIGHT))
         head = self._run(placement.model.head, x)
         self._count_terms(placement.model.head, head)
+        wanted = loss_gradient if self._training else None
         if last := projection(head):
-            losses, gradient = self._score_in_runs(last, head.weights[last.table], labels, loss_gradient)
+            scores = self._score_in_runs(last, head.weights[last.table], labels, wanted)
             others = {name: weight for name, weight in head.weights.items() if name != last.table}
-            tape = replace(head, weights=others, output=last.x)
+            head = replace(head, weights=others, output=last.x)
         else:
-            with graph.recording() as made:
-                losses = self._losses(head.output, labels)
-            tape, gradient = replace(head, ops=[*head.ops, *made], output=losses), loss_gradient
+            scores = score(graph, placement, head.output, labels, wanted)
         if self._training:
-            self._head_gradient = self._differentiate(placement.model.head, tape, gradient, tape.weights)
-        ops.accumulate(graph.variable(scalars.LOSS_SUM), masked_sum(losses, mask))
+            self._head_gradient = self._differentiate(placement.model.head, head, scores.gradient, head.weights)
+        ops.accumulate(graph.variable(scalars.LOSS_SUM), masked_sum(scores.losses, mask))
         ops.accumulate(graph.variable(scalars.TOKEN_COUNT), ops.sum_rows(mask))
+        if scores.log_sums is not None:
+            own = self._stream_share(scores.log_sums)
+            self._count_term(Z_LOSS, ops.scale(ops.multiply(own, own), placement.optimizer.options.z_loss))
 
-    def _score_in_runs(self, last: Projection, table: Value, labels: Value, gradient: Value) -> tuple[Value, Value]:
-        """The losses and, in training, the gradient of what the table multiplies."""
-        losses, gradients, weights = [], [], {last.table: table}
-        for x, wanted, dloss in zip(
-            *(ops.split(each, last.runs, 0) for each in (last.x, labels, gradient)), strict=True
-        ):
+    def _score_in_runs(self, last: Projection, table: Value, labels: Value, gradient: Value | None) -> Scores:
+        """The gradient that it gives is of what the table multiplies."""
+        runs, weights = [], {last.table: table}
+        inputs = [ops.split(each, last.runs, 0) for each in (last.x, labels)]
+        dlosses = [None] * len(last.runs) if gradient is None else ops.split(gradient, last.runs, 0)
+        for x, wanted, dloss in zip(*inputs, dlosses, strict=True):
             with self.graph.recording() as made:
-                losses.append(self._losses(ops.cast(ops.matmul(x, table, transpose_y=True), "float32"), wanted))
+                logits = ops.cast(ops.matmul(x, table, transpose_y=True), "float32")
+            run = score(self.graph, self._placement, logits, wanted, dloss)
             if self._training:
-                tape = Tape(made, x, weights, losses[-1])
-                gradients.append(differentiate(tape, dloss, weights, [], self.weights.deliver))
-        return ops.concat(losses, 0), ops.concat(gradients, 0) if gradients else None
-
-    def _losses(self, logits: Value, labels: Value) -> Value:
-        return token_losses(logits, labels, self._placement.model.config.vocab_size, self._placement.rings.model)
+                dx = differentiate(Tape(made, x, weights, logits), run.gradient, weights, [], self.weights.deliver)
+                run = run._replace(gradient=dx)
+            runs.append(run)
+        return Scores(*(None if parts[0] is None else ops.concat(parts, 0) for parts in zip(*runs, strict=True)))
 
     def _differentiate(self, segment: Segment, tape: Tape, gradient: Value, weights: Mapping[str, Value]) -> Value:
         of_terms = ops.multiply(self._stream_mask(), self.graph.variable(scalars.TOKEN_WEIGHT)) if tape.terms else None
