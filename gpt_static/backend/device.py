@@ -8,6 +8,7 @@ import paddle
 from paddle.base import core
 
 from gpt_static import machine
+from gpt_static.backend import kernels
 from gpt_static.errors import InputError
 
 CUSTOM_VARIABLE = "GPT_STATIC_CUSTOM_DEVICE"
@@ -29,6 +30,11 @@ class Device:
     @property
     def has_bfloat16(self) -> bool:
         return self.kind == "cpu" or self.capability >= _AMPERE
+
+    @property
+    def multiplies_16_bits(self) -> bool:
+        """Whether it does so faster than in fp32."""
+        return self.kind == "gpu" or (self.our_kernels and kernels.instruction_set() in ("amx", "avx512_bf16"))
 
     @property
     def has_layer_kernels(self) -> bool:

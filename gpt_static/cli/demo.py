@@ -10,19 +10,13 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from gpt_static import api
+from gpt_static.config.file import read_flags
 from gpt_static.config.options import add_flags, from_values, option, plugins_option
+from gpt_static.config.train import TrainConfig
 from gpt_static.errors import InputError
 from gpt_static.files import atomic_file
 
-_MODEL = {
-    "vocab_size": 257,
-    "hidden_size": 128,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 64,
-    "hidden_dropout_prob": 0.0,
-    "attention_probs_dropout_prob": 0.0,
-}
+_BUDGET = "25s"
 
 
 @dataclass(frozen=True)
@@ -30,7 +24,10 @@ class DemoConfig:
     """Demo."""
 
     output_dir: Path = option(Path("output/demo"), help="Where the text, token files and run go.")  # noqa: RUF009
-    max_steps: int = option(800, at_least=1, help="The step at which training ends. Raise it to go on.")
+    time_budget: str | None = option(None, help=f"The time to train for. By default, {_BUDGET}.")
+    max_steps: int | None = option(
+        None, at_least=1, help="The step at which training ends, whatever the time. Raise it to go on."
+    )
     plugins: tuple[str, ...] = plugins_option()
 
 
@@ -43,29 +40,25 @@ def run(flags: dict[str, Any]) -> None:
     folder = config.output_dir
     text, prefix = folder / "data" / "python_docs.jsonl", folder / "data" / "python_docs"
     _provide(text, "".join(json.dumps({"text": topic}) + "\n" for topic in dict.fromkeys(topics.values())))
-    _provide(folder / "sizes" / "config.json", json.dumps(_MODEL, indent=1))
     if not prefix.with_name(f"{prefix.name}_idx.npz").exists():
         api.prepare(input_path=text, output_prefix=prefix, model_name="bytes", append_eos=True)
-    print("Training a byte-level GPT on Python's language reference.\n")
-    api.pretrain(
-        model_name_or_path=folder / "sizes",
-        input_dir=prefix,
-        output_dir=folder,
-        split="90,5,5",
-        micro_batch_size=12,
-        max_steps=config.max_steps,
-        max_lr=2e-3,
-        min_lr=2e-4,
-        warmup_rate=0.05,
-        adam_beta2=0.99,
-        weight_decay=0.1,
-        grad_clip=1.0,
-        logging_freq=10,
-        eval_freq=200,
-        plugins=config.plugins,
-    )
+    print("Training a byte-level model on Python's language reference.\n")
+    places = {"input_dir": prefix, "output_dir": folder, "plugins": config.plugins}
+    api.pretrain(**_recipe(config) | places | ({"max_steps": config.max_steps} if config.max_steps else {}))
     _print_outcome(folder)
     _print_sample(folder, config.plugins)
+
+
+def _recipe(config: DemoConfig) -> dict[str, Any]:
+    """A run under way goes on with its own flags, even one from before the demo had a budget."""
+    record, sizes = config.output_dir / "train_config.yaml", config.output_dir / "sizes"
+    model = {"model_name_or_path": sizes} if (sizes / "config.json").exists() else {}
+    then = read_flags(record, TrainConfig) if record.exists() else {}
+    if not then or "time_budget" in then:
+        return {"time_budget": config.time_budget or then.get("time_budget", _BUDGET), "split": "90,5,5"} | model
+    if config.time_budget:
+        raise InputError(f"The run in {config.output_dir} has no --time_budget. Drop it, or use another --output_dir.")
+    return then | model
 
 
 def _provide(path: Path, content: str) -> None:

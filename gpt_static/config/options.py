@@ -206,10 +206,12 @@ def from_values(cls: type[T], values: Mapping[str, Any]) -> T:
     return cls(**given(cls), **{name: group(**given(group)) for name, group in groups_of(cls).items()})
 
 
-def to_arguments(config: Any) -> list[str]:
+def to_arguments(config: Any, leaving_out: Collection[str] = ()) -> list[str]:
     """The command line that gives `config`."""
     arguments = []
     for name, value in to_values(config).items():
+        if name in leaving_out:
+            continue
         if isinstance(value, tuple):
             arguments += [f"--{name}", *map(str, value)] if value else []
         elif value is not None:

@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from gpt_static.config.batch_schedule import BatchSchedule, parse_ramp
+from gpt_static.config.budget import CHOSEN, parse_duration
 from gpt_static.config.file import read_flags
-from gpt_static.config.options import all_options, from_values, option, plugins_option
+from gpt_static.config.options import all_options, from_values, option, plugins_option, to_values
 from gpt_static.errors import InputError
 
 DEFAULT_SEQ_LEN = 1024
@@ -23,7 +24,8 @@ class ModelOptions:
     """Model."""
 
     model_name_or_path: str = option(
-        help="A preset or a folder with only config.json (random weights), a checkpoint of any format, or a hub name."
+        help="A preset, or a config.json's folder or text (random weights); a checkpoint of any format; or a hub name. "
+        "--time_budget chooses one if it is left out."
     )
     model_type: str | None = option(None, help="Checked against the model, if given.")
     tokenizer_name_or_path: str | None = option(
@@ -162,6 +164,11 @@ class LoopOptions:
     num_train_epochs: float | None = option(
         None, above=0, below=1e9, help="Passes over the training samples, in place of --max_steps."
     )
+    time_budget: str | None = option(
+        None,
+        help="The time of the training steps, like `90s`, `10m` or `2h`. It chooses the model, batch, optimizer, rates "
+        "and steps, as far as they are not given.",
+    )
     save_steps: int = option(500, at_least=1, help="Steps between checkpoints. The last step is saved too.")
     save_total_limit: int | None = option(None, at_least=1, help="Keep only this many checkpoints, the newest.")
     save_only_model: bool = option(
@@ -189,6 +196,8 @@ class LoopOptions:
     )
 
     def __post_init__(self) -> None:
+        if self.time_budget is not None:
+            parse_duration(self.time_budget)
         if not self.report_to or ("none" in self.report_to and len(self.report_to) > 1):
             raise InputError("--report_to must name some dashboards, or `none` alone.")
 
@@ -286,6 +295,17 @@ class TrainConfig:
     hardware: DeviceOptions = field(default_factory=DeviceOptions)
     config: Path | None = option(None, help="A YAML or JSON file of flags. Those on the command line win.")  # noqa: RUF009
     plugins: tuple[str, ...] = plugins_option()
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The flags that are not just at their defaults."""
+
+    @property
+    def has_open_choices(self) -> bool:
+        """Whether --time_budget has yet to decide something."""
+        return self.loop.time_budget is not None and not self.given.issuperset(CHOSEN)
+
+
+def given_flags(config: TrainConfig) -> dict[str, Any]:
+    return {name: value for name, value in to_values(config).items() if name in config.given}
 
 
 def train_config(flags: Mapping[str, Any]) -> TrainConfig:
@@ -299,5 +319,15 @@ def train_config(flags: Mapping[str, Any]) -> TrainConfig:
         raise InputError("--config is empty. Name a YAML or JSON file, or drop the flag.")
     if all(flags.get(name) is not None for name in _LENGTHS):
         raise InputError("--max_steps and --num_train_epochs both say when training ends. Drop one.")
+    given = frozenset(name for name, value in flags.items() if value is not None)
+    if "time_budget" in given:
+        # Stand-ins for choices, which no given flag can contradict.
+        flags = {"model_name_or_path": "", "min_lr": 0, "max_lr": flags.get("min_lr")} | flags
     config = from_values(TrainConfig, {"input_dir": "", "output_dir": "", **flags} if "dry_run" in flags else flags)
-    return config if config.parallel.dry_run else from_values(TrainConfig, flags)
+    config = replace(config if config.parallel.dry_run else from_values(TrainConfig, flags), given=given)
+    if config.parallel.dry_run and config.has_open_choices:
+        raise InputError(
+            "--time_budget chooses by timing real steps, and --dry_run takes none. Drop one, or give the "
+            "train_config.yaml of a run with that budget as --config."
+        )
+    return config

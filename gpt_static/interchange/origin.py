@@ -6,6 +6,9 @@ import shlex
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from gpt_static.checkpoint.manifest import Extensions
 from gpt_static.checkpoint.native import VARIABLES, NativeCheckpoint, is_native
@@ -71,6 +74,8 @@ def open_model(name_or_path: str, registry: Registry = BUILT_IN) -> Origin:
         if path.is_dir() and is_native(path.parent):
             return open_native(path.parent, registry)
         return _open_foreign(path, registry)
+    if name_or_path.lstrip().startswith("{"):
+        return _open_text(name_or_path, registry)
     presets = presets_of(registry)
     if preset := presets.get(name_or_path):
         reading, description = read_config(preset.config, registry), f"the preset {name_or_path}, with random weights"
@@ -94,6 +99,8 @@ def open_pretrained(name_or_path: str, registry: Registry = BUILT_IN) -> Origin:
         return origin
     if origin.folder is not None:
         raise InputError(f"{origin.folder} has a config but no weights. Name a checkpoint's folder.")
+    if origin.preset is None:
+        raise InputError("The model is given by its sizes alone, without weights. Name a checkpoint's folder.")
     if origin.config.toolkit_of({}) != "paddlenlp":
         raise InputError(f"The preset {name_or_path} has no published weights. Name a checkpoint's folder.")
     path = named_resource(name_or_path, "weights")
@@ -115,6 +122,15 @@ def open_native(folder: Path, registry: Registry) -> Origin:
     updates = manifest.progress.updates if manifest.progress and not manifest.stream else None
     found = Origin(reading.config, description, checkpoint, folder, "native", updates, manifest.extensions)
     return replace(found, warnings=_warnings(reading, config_file(folder)))
+
+
+def _open_text(text: str, registry: Registry) -> Origin:
+    """What a config.json would hold."""
+    try:
+        reading = read_config(msgspec.json.decode(text, type=dict[str, Any]), registry)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise InputError(f"The model begins with {{, but is not JSON like a config.json's: {error}.") from None
+    return Origin(reading.config, "its sizes, with random weights", warnings=_warnings(reading, "The model"))
 
 
 def _open_folder(folder: Path, registry: Registry) -> Origin:

@@ -29,9 +29,19 @@ class _Room:
 
 
 def fit_layout(
-    config: TrainConfig, model: Model, optimizer: Optimizer, seq_len: int, layout: Layout, workers: int | None
+    config: TrainConfig,
+    model: Model,
+    optimizer: Optimizer,
+    seq_len: int,
+    layout: Layout,
+    workers: int | None,
+    *,
+    wary: bool = False,
 ) -> Layout:
-    """`layout` with `--micro_batch_size auto` settled. `workers` is None where no launcher started this process."""
+    """`layout` with `--micro_batch_size auto` settled. `workers` is None where no launcher started this process.
+
+    With `wary`, a run is refused even if only the estimate of its memory says so.
+    """
     local = layout.workers if workers is None else min(workers, int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
     if workers is None and not config.parallel.dry_run:
         _check_cores(layout)
@@ -45,8 +55,10 @@ def fit_layout(
                 "--micro_batch_size is auto, but nvidia-smi reports no GPU's memory. "
                 "Give a number, which `gpt-static plan` can find, or use --device cpu."
             )
-        choice = _largest(workload, choice, config.batch, room.size / room.workers)
-        if local < layout.workers:
+        budgeted = config.loop.time_budget is not None  # Its workers agree on the least that any of them finds.
+        least = least_micro_batches(layout.pp) if budgeted else 1
+        choice = _largest(workload, choice, config.batch, room.size / room.workers, least)
+        if local < layout.workers and not budgeted:
             raise InputError(
                 "--micro_batch_size is auto, but the run spans machines, which might choose differently. "
                 f"Give them all one number. This machine would take {choice.layout.micro_batch_size}."
@@ -57,11 +69,18 @@ def fit_layout(
             f"{choice.layout.micro_batch_size} for each replica, but the limit is {MOST_MICRO_BATCHES:,}. "
             "Lower it, or raise --micro_batch_size or --dp_degree."
         )
+    if wary and room and not peak_memory(workload, choice).fits(room.size / room.workers):
+        raise InputError("This run is unlikely to fit in memory.")
     if room and not config.parallel.dry_run:
         _check(workload, choice, config.batch, room)
     if workload.offloads and not config.parallel.dry_run:
         _check_host(workload, choice, local)
     return choice.layout
+
+
+def least_micro_batches(pp: int) -> int:
+    """Of a budget's step: enough to keep a pipeline busy for four fifths of it."""
+    return 4 * pp if pp > 1 else 1
 
 
 def _check_cores(layout: Layout) -> None:
@@ -83,13 +102,14 @@ def _room(workload: Workload, local_workers: int) -> _Room | None:
     return _Room(min(sizes), max(sizes), 1) if sizes else None
 
 
-def _largest(workload: Workload, choice: Choice, batch: BatchOptions, capacity: float) -> Choice:
+def _largest(workload: Workload, choice: Choice, batch: BatchOptions, capacity: float, least: int) -> Choice:
     """The global batch stays. If no size seems to fit, 1: an estimate is no ground for a refusal."""
     share = choice.layout.micro_batch_size * choice.layout.micro_batches
     grain = batch.schedule(choice.layout.global_batch_size).grain
     options = [
         replace(choice, layout=replace(choice.layout, micro_batch_size=size, micro_batches=share // size))
         for size in divisors(grain * choice.layout.micro_batch_size // choice.layout.least_batch)
+        if size == 1 or share // size >= least
     ]
     return next((each for each in reversed(options) if peak_memory(workload, each).fits(capacity)), options[0])
 

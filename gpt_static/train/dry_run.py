@@ -4,34 +4,22 @@ from collections.abc import Iterator
 
 from gpt_static.backend import collectives, lowering
 from gpt_static.backend.device import Device, gpu_count, open_device
-from gpt_static.config.layout import choose_layout
 from gpt_static.config.train import TrainConfig
 from gpt_static.errors import warn
-from gpt_static.interchange.origin import open_model
-from gpt_static.optim.optimizer import make_optimizer
 from gpt_static.parallel.pairing import Collective, play
 from gpt_static.parallel.strategy import make_strategy
 from gpt_static.parallel.topology import Topology
-from gpt_static.planning.fit import fit_layout
 from gpt_static.program.placement import Placement
 from gpt_static.program.state import publishing_step
 from gpt_static.program.step import Step, evaluation_step, training_step
-from gpt_static.registry import load_plugins
-from gpt_static.train.inputs import model_config, sequence_length
+from gpt_static.train.inputs import sketch
 from gpt_static.train.report.summary import describe_model
 
 
 def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
     """Yields the lines of its report."""
-    registry = load_plugins(config.plugins)
-    origin, optimizer = (
-        open_model(config.model.model_name_or_path, registry),
-        make_optimizer(config.optimizer, registry),
-    )
+    origin, model, optimizer, seq_len, layout = sketch(config, workers)
     warn(*origin.warnings)
-    model, seq_len = model_config(config, origin.config, registry).build(), sequence_length(config, origin.config)
-    layout = choose_layout(model.config, seq_len, config.parallel, config.batch, workers)
-    layout = fit_layout(config, model, optimizer, seq_len, layout, workers)
     imagined = config.hardware.device == "gpu" and not gpu_count()
     device = Device("gpu") if imagined else open_device(config.hardware.device, our_kernels=config.hardware.cpu_kernels)
     strategy = make_strategy(layout, config.parallel, config.hardware, device)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 from gpt_static.checkpoint.manifest import Extensions, SampleStream
 from gpt_static.checkpoint.tensors import check_shapes
@@ -76,6 +77,27 @@ def open_origin(config: TrainConfig, workers: int | None) -> Origin:
     origin = open_model(config.model.model_name_or_path, load_plugins(config.plugins))
     choose_layout(origin.config, sequence_length(config, origin.config), config.parallel, config.batch, workers)
     return origin
+
+
+class Sketch(NamedTuple):
+    """As much of a run as its programs depend on."""
+
+    origin: Origin
+    model: Model
+    optimizer: Optimizer
+    seq_len: int
+    layout: Layout
+
+
+def sketch(config: TrainConfig, workers: int | None, *, wary: bool = False) -> Sketch:
+    """It reads no data."""
+    registry = load_plugins(config.plugins)
+    origin = open_model(config.model.model_name_or_path, registry)
+    optimizer = make_optimizer(config.optimizer, registry)
+    model, seq_len = model_config(config, origin.config, registry).build(), sequence_length(config, origin.config)
+    layout = choose_layout(model.config, seq_len, config.parallel, config.batch, workers)
+    layout = fit_layout(config, model, optimizer, seq_len, layout, workers, wary=wary)
+    return Sketch(origin, model, optimizer, seq_len, layout)
 
 
 def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None = None) -> RunInputs:

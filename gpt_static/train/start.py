@@ -16,6 +16,9 @@ from gpt_static.config.train import TrainConfig
 from gpt_static.console import outliving_console
 from gpt_static.errors import InputError, RunError, warn
 from gpt_static.interchange.origin import Origin
+from gpt_static.train.budget.choice import Budget
+from gpt_static.train.budget.recall import recall
+from gpt_static.train.budget.search import FIRST_FLOPS
 from gpt_static.train.inputs import RunInputs, open_inputs, open_origin
 from gpt_static.train.report.dashboards import check_installed
 from gpt_static.train.resume import find_resume_point, going_on
@@ -51,7 +54,11 @@ def train(config: TrainConfig) -> None:
 
 def _run(config: TrainConfig, workers: int | None, started: float) -> None:
     output_dir = config.files.output_dir
-    prepare = partial(_prepare, config, workers, open_origin(config, workers))
+    config = recall(config, workers)
+    budget = Budget.open(config, workers) if config.has_open_choices else None
+    # A budget is settled by the workers. Until then, its least candidate stands for the run.
+    known = budget.to_measure(budget.candidate(FIRST_FLOPS)) if budget else config
+    prepare = partial(_prepare, known, workers, open_origin(known, workers))
     launcher.check_launched(workers or 1)
     # Without a launcher, what can be refused without reading tensors is refused before Paddle loads. Under one, the
     # workers meet first, so that they can wait for one that is slow to open its data.
@@ -62,11 +69,11 @@ def _run(config: TrainConfig, workers: int | None, started: float) -> None:
             warn("With --save_only_model, --max_restarts helps only until the first save: no run can resume from one.")
         with _sole_use(output_dir):
             pass  # The first worker will hold it.
-        launch(inputs.config, partial(launcher.worker_environments, inputs.layout.workers))
+        launch(config if budget else inputs.config, partial(launcher.worker_environments, inputs.layout.workers))
         return
     try:
         with ExitStack() as resources:
-            _work(config, lambda: inputs or prepare(), resources, started)
+            _work(config, lambda: inputs or prepare(), resources, started, budget, workers)
     except OSError as error:
         if error.errno not in _WRITE_FAILURES:
             raise
@@ -84,12 +91,21 @@ def _prepare(config: TrainConfig, workers: int | None, origin: Origin) -> RunInp
     return inputs
 
 
-def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: ExitStack, started: float) -> None:
+def _work(
+    config: TrainConfig,
+    prepare: Callable[[], RunInputs],
+    resources: ExitStack,
+    started: float,
+    budget: Budget | None,
+    workers: int | None,
+) -> None:
     start_paddle(int(os.environ.get("PADDLE_LOCAL_SIZE", 1)))
     # These import Paddle, which must come after its settings.
     from gpt_static.backend.device import open_device
     from gpt_static.backend.peers import Peers
+    from gpt_static.train.budget.measuring import settle
     from gpt_static.train.trainer import Trainer
+    from gpt_static.train.workers.agreement import check_same_inputs
     from gpt_static.train.workers.patience import patiently
 
     hardware = config.hardware
@@ -103,7 +119,12 @@ def _work(config: TrainConfig, prepare: Callable[[], RunInputs], resources: Exit
             resources.enter_context(_sole_use(config.files.output_dir))
         return inputs
 
-    Trainer(patiently(peers, "opening the data", claim), peers, resources, started).train()
+    inputs = patiently(peers, "opening the data", claim)
+    if budget:
+        check_same_inputs(inputs, peers)
+        final = settle(budget, peers, workers)
+        inputs = patiently(peers, "opening the data", lambda: _prepare(final, workers, open_origin(final, workers)))
+    Trainer(inputs, peers, resources, started).train()
 
 
 def _check_reachable(inputs: RunInputs) -> None:

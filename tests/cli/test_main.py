@@ -124,3 +124,17 @@ def test_the_script_of_an_unbuilt_checkout_uses_the_installed_kernels(workspace)
     command = [sys.executable, shutil.copy(ROOT / "run_pretrain_static.py", checkout), *as_arguments(workspace.flags())]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, timeout=120, check=True)
     assert Result(workspace.folder / "run").column("step") == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_a_demo_from_before_it_had_a_budget_goes_on(tmp_path):
+    sizes = write_model(tmp_path / "sizes", vocab_size=257, eos_token_id=256)
+    (tmp_path / "data").mkdir()
+    (text := tmp_path / "data" / "python_docs.jsonl").write_text('{"text": "The value of x is 1."}\n' * 200)
+    gpt_static.prepare(input_path=text, output_prefix=text.with_suffix(""), model_name="bytes", append_eos=True)
+    flags = {"model_name_or_path": sizes, "input_dir": text.with_suffix(""), "split": "90,5,5", "decay_steps": 6}
+    gpt_static.pretrain(**flags, output_dir=tmp_path, max_steps=3)
+    gpt_static.pretrain(**flags, output_dir=tmp_path / "whole", max_steps=6)
+    done = run_command("demo", "--output_dir", tmp_path, "--max_steps", 6)
+    assert done.returncode == 0, done.stderr
+    assert Result(tmp_path).column("loss") == Result(tmp_path / "whole").column("loss")

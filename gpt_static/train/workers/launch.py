@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from gpt_static.backend.process import start_paddle, untuned_environment
 from gpt_static.checkpoint.run_folder import saved_steps
+from gpt_static.config.budget import CHOSEN
 from gpt_static.config.options import to_arguments
 from gpt_static.config.train import TrainConfig
 from gpt_static.errors import InputError, RunError, StoppedError
@@ -53,7 +54,10 @@ def launch(config: TrainConfig, environments: Callable[[], list[dict[str, str]]]
 
 def _run_workers(config: TrainConfig, environments: list[dict[str, str]], signals: StopSignals) -> tuple[int, int]:
     """The rank and exit status of the first worker to fail. The status is 0 if none did."""
-    command = [sys.executable, "-m", "gpt_static", "train", *to_arguments(config)]
+    left_open = set(CHOSEN) - config.given if config.has_open_choices else set()
+    if config.loop.num_train_epochs:
+        left_open.add("max_steps")
+    command = [sys.executable, "-m", "gpt_static", "train", *to_arguments(config, left_open)]
     prctl = ctypes.CDLL(None).prctl
 
     def die_with_parent() -> None:

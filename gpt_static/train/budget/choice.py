@@ -1,0 +1,135 @@
+"""The flags that a budget comes to at a given speed. None of it needs Paddle."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from gpt_static.config.budget import CHOSEN, parse_duration
+from gpt_static.config.train import TrainConfig, given_flags, parse_split, train_config
+from gpt_static.data.mixture import open_mixture
+from gpt_static.errors import InputError
+from gpt_static.interchange.origin import open_model
+from gpt_static.planning import recipe
+from gpt_static.planning.fit import least_micro_batches
+from gpt_static.registry import load_plugins
+from gpt_static.tokenizer.loading import load_tokenizer
+from gpt_static.train.inputs import sequence_length
+
+_LEAST_WIDTH_FOR_16_BITS = 128
+"""On a CPU. Below it, the casts cost what the products save."""
+_LEAST_EVALUATIONS, _MOST_STEPS_UNEVALUATED, _REPORTS = 4, 500, 50
+
+
+class Candidate(NamedTuple):
+    """All that the time of a step depends on. Without a shape, the model is the user's."""
+
+    shape: recipe.Shape | None
+    seq_len: int
+    batch: int
+
+
+@dataclass(frozen=True)
+class Budget:
+    config: TrainConfig
+    """As the user gave it."""
+    vocab_size: int
+    corpus_tokens: float
+    """A run of this many tokens has passed over its average sample's dataset once."""
+    seq_len: int | None
+    replicas: int
+
+    @classmethod
+    def open(cls, config: TrainConfig, workers: int | None) -> "Budget":
+        model, parallel = config.model, config.parallel
+        data = open_mixture(config.files.input_dir, config.files.blend, model.allow_tokenizer_mismatch)
+        seq_len = model.max_seq_len
+        if model.model_name_or_path:
+            origin = open_model(model.model_name_or_path, load_plugins(config.plugins))
+            if origin.weights is not None and "max_lr" not in config.given:
+                raise InputError(
+                    f"--time_budget knows the rates of new models, which would undo what {model.model_name_or_path} "
+                    "has learned. Give --max_lr."
+                )
+            vocab_size, seq_len = origin.config.vocab_size, sequence_length(config, origin.config)
+        elif name := model.tokenizer_name_or_path:
+            vocab_size = load_tokenizer(name).spec.vocab_size
+        elif data.tokenizer:
+            vocab_size = data.tokenizer.vocab_size
+        else:
+            raise InputError(
+                f"--time_budget must know the vocabulary, and {config.files.input_dir} does not record its tokenizer. "
+                "Name it with --tokenizer_name_or_path, or name a model."
+            )
+        train = data.split(parse_split(config.files.split), seq_len or recipe.context(1), config.loop.seed).train
+        assert train is not None
+        tokens = 1 / sum(share**2 / train.parts[name].tokens for name, share in train.shares.items())
+        others = parallel.pp_degree * parallel.mp_degree
+        replicas = max(1, workers // others) if workers else (parallel.dp_degree or 1) * parallel.sharding_degree
+        return cls(config, vocab_size, tokens, seq_len, replicas)
+
+    @property
+    def seconds(self) -> float:
+        return parse_duration(self.config.loop.time_budget or "")
+
+    def candidate(self, flops: float) -> Candidate:
+        """For a machine that does so many in the budget."""
+        parallel, batch = self.config.parallel, self.config.batch
+        seq_len, shape = self.seq_len or recipe.context(flops), None
+        if not self.config.model.model_name_or_path:
+            layers = max(parallel.pp_degree * parallel.virtual_pp_degree, 1 + max((0, *parallel.no_recompute_layers)))
+            shape = recipe.choose_shape(flops, self.vocab_size, seq_len, self.corpus_tokens)
+            shape = shape.split_among(layers, parallel.mp_degree)
+            flops = min(flops, recipe.MOST_PASSES * self.corpus_tokens * shape.token_flops(self.vocab_size, seq_len))
+        is_fixed = "micro_batch_size" in self.config.given and batch.micro_batch_size != "auto"
+        grain = self.replicas * least_micro_batches(parallel.pp_degree) * int(batch.micro_batch_size if is_fixed else 1)
+        return Candidate(shape, seq_len, batch.global_batch_size or recipe.choose_batch(flops, seq_len, grain))
+
+    def to_measure(self, candidate: Candidate, *, gpu: bool = False, native_16_bits: bool = False) -> TrainConfig:
+        """The run, but for its length and rate."""
+        shape, seq_len, batch = candidate
+        is_wide = shape is None or shape.width >= _LEAST_WIDTH_FOR_16_BITS
+        chosen: dict[str, Any] = {
+            "model_name_or_path": shape and json.dumps(shape.config(self.vocab_size, seq_len)),
+            "max_seq_len": seq_len,
+            "global_batch_size": batch,
+            "micro_batch_size": "auto",
+            "use_amp": gpu or (native_16_bits and is_wide),
+        }
+        given = given_flags(self.config)
+        settled = dict(recipe.SETTLED)
+        if given.get("optimizer", "muon") != "muon":
+            del settled["muon_momentum"]
+        if given.get("lr_decay_style", "wsd") != "wsd":
+            del settled["wsd_decay_rate"]
+        if "warmup_steps" in given:
+            del settled["warmup_rate"]
+        if "max_lr" not in given:
+            chosen["max_lr"] = max(recipe.SMALL.learning_rate, given.get("min_lr", 0))
+        return train_config(settled | chosen | given)
+
+    def most_steps(self, config: TrainConfig) -> int:
+        """Before the corpus would be repeated too often."""
+        samples = int(recipe.MOST_PASSES * self.corpus_tokens) // (config.model.max_seq_len or 1)
+        return config.batch.schedule(config.batch.global_batch_size or 1).steps_until(0, samples)
+
+    def timely_steps(self, config: TrainConfig, step_seconds: float) -> int:
+        """`step_seconds` is that of a whole batch. A ramp's smaller ones are taken to cost their share."""
+        whole = config.batch.global_batch_size or 1
+        return config.batch.schedule(whole).steps_until(0, whole * max(1, int(self.seconds / step_seconds)))
+
+    def final(self, measured: TrainConfig, step_seconds: float, step_flops: float) -> TrainConfig:
+        given = given_flags(self.config)
+        steps = given.get("max_steps") or min(self.timely_steps(measured, step_seconds), self.most_steps(measured))
+        evaluations = max(_LEAST_EVALUATIONS, steps // _MOST_STEPS_UNEVALUATED)
+        if steps >= 10 * evaluations and "max_steps" not in given:
+            steps -= steps % evaluations  # So that the last step is evaluated.
+        between = steps // evaluations if steps % evaluations == 0 else steps
+        rate = recipe.tuned(steps * step_flops).learning_rate
+        rate *= 1 if measured.optimizer.optimizer == "muon" else recipe.ADAMW_RATE
+        chosen = {
+            "max_steps": None if "num_train_epochs" in given else steps,
+            "max_lr": max(float(f"{rate:.2g}"), given.get("min_lr", 0)),
+            "eval_freq": min(between, 2 * _MOST_STEPS_UNEVALUATED),
+            "logging_freq": max(1, steps // _REPORTS),
+        }
+        return replace(train_config(given_flags(measured) | chosen | given), given=self.config.given | set(CHOSEN))

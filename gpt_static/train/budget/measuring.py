@@ -1,0 +1,84 @@
+"""Time real steps of candidates, on the workers and rings that will train."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from gpt_static.backend.peers import Peers
+from gpt_static.config.train import TrainConfig
+from gpt_static.data.batches import Windows
+from gpt_static.errors import InputError
+from gpt_static.model.table import RandomWeights
+from gpt_static.parallel.strategy import make_strategy
+from gpt_static.parallel.topology import Topology
+from gpt_static.program.engine import Engine, StepSettings
+from gpt_static.program.placement import Placement
+from gpt_static.train.budget.choice import Budget, Candidate
+from gpt_static.train.budget.search import FIRST_FLOPS, Step, describe, search
+from gpt_static.train.inputs import Sketch, sketch
+from gpt_static.train.workers.patience import patiently
+
+_WARM_UP, _LEAST_STEPS = 2, 3
+_SHARE_OF_BUDGET, _LEAST_SECONDS, _MOST_SECONDS = 0.01, 0.3, 20.0
+
+
+def settle(budget: Budget, peers: Peers, workers: int | None) -> TrainConfig:
+    """Call on all workers. Each gets the same choices."""
+    device = peers.device
+    seconds = min(_MOST_SECONDS, max(_LEAST_SECONDS, _SHARE_OF_BUDGET * budget.seconds))
+
+    def measure(candidate: Candidate) -> Step | None:
+        # Machines may differ, and all must build the same programs.
+        native = all(peers.share(device.multiplies_16_bits))
+        config = budget.to_measure(candidate, gpu=device.kind == "gpu", native_16_bits=native)
+        is_least = candidate == budget.candidate(FIRST_FLOPS)
+        try:
+            run = sketch(config, workers, wary=not is_least)
+        except InputError:
+            if is_least:
+                raise
+            run = None
+        if not (micro := min(peers.share(run.layout.micro_batch_size if run else 0))):
+            return None
+        config = replace(config, batch=replace(config.batch, micro_batch_size=micro))
+        run = sketch(config, workers)
+        flops = run.model.token_flops(run.seq_len) * run.seq_len * run.layout.global_batch_size
+        return Step(config, _time(_stepper(config, run, peers), peers, seconds), flops)
+
+    step = search(budget, measure)
+    final = budget.final(*step)
+    for line in describe(budget, step, final) if peers.is_first else ():
+        print(line, flush=True)
+    return final
+
+
+def _stepper(config: TrainConfig, run: Sketch, peers: Peers) -> Callable[[], float]:
+    """A function that trains on random tokens, and gives the seconds that it took."""
+    strategy = make_strategy(run.layout, config.parallel, config.hardware, peers.device)
+    rings = Topology(strategy.layout, strategy.overlap).rings(peers.rank)
+    peers.connect(rings.shared())
+    norms = config.loop.log_layer_norms
+    engine = Engine(Placement(run.model, run.optimizer, run.seq_len, strategy, rings, peers.device, norms), seed=0)
+    patiently(peers, "making weights", lambda: engine.state.load(RandomWeights(run.model, 0), with_state=False))
+    with peers.watching("spreading the weights"):
+        engine.publish()
+    vocab_size, rows = run.model.config.vocab_size, run.layout.global_batch_size // run.layout.replicas
+    random = np.random.default_rng(0)
+
+    def step() -> float:
+        started = time.perf_counter()
+        ids = random.integers(vocab_size, size=(rows, run.seq_len + 1), dtype=np.uint32)
+        with peers.watching("a step that is timed"):
+            engine.train(Windows(ids, (), vocab_size, rows), StepSettings(1, 1, 0.0))
+        return time.perf_counter() - started
+
+    return step
+
+
+def _time(step: Callable[[], float], peers: Peers, seconds: float) -> float:
+    rough = [step() for _ in range(_WARM_UP)][-1]
+    count = min(peers.share(max(_LEAST_STEPS, int(seconds / rough))))
+    return float(max(peers.exchange(statistics.median(step() for _ in range(count)))))
