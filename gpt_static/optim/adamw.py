@@ -1,7 +1,7 @@
 """Adam with decoupled weight decay."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from gpt_static.model.table import Parameter
 from gpt_static.optim.optimizer import Optimizer
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 @register
 class AdamW(Optimizer):
     name = "adamw"
-    flags = ("adam_beta1", "adam_beta2", "adam_epsilon")
+    flags: ClassVar[tuple[str, ...]] = ("adam_beta1", "adam_beta2", "adam_epsilon")
 
     def state(self, parameter: Parameter) -> tuple[str, ...]:
         return "moment1", "moment2"

@@ -8,6 +8,8 @@ from gpt_static.parallel.schedule import most_waiting
 from gpt_static.planning.workload import Choice, Stage, Workload
 
 FUSED_HEAD_ROWS = 256
+_STACK_COPIES = 6
+"""While it is orthogonalized: the stack, an iteration's input and result, and three square matrices."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,15 @@ class Activations:
         visiting = max(stage.block_state + stage.block * has_master, stage.words_state + stage.words * has_master)
         publishes = self.choice.sharding_level in (1, 2)
         passing = largest * max(work.storage_bytes * publishes, 0 if work.fused else 4 // self.choice.layout.sharding)
-        return passing + 4 * visiting * work.offloads // self.choice.layout.sharding
+        return passing + 4 * visiting * work.offloads // self.choice.layout.sharding + self._transforming
+
+    @property
+    def _transforming(self) -> int:
+        """A round's matrices wait, while a bucket is taken apart or put together, or a stack is transformed."""
+        layout = self.choice.layout
+        own = self.workload.transforms(layout, self.stage)
+        waiting = own.held // layout.mp + own.held * (layout.mp > 1)  # Its parts, and those that it gathers.
+        return 4 * (waiting + max(2 * self.stage.block, _STACK_COPIES * own.stack)) if own.elements else 0
 
     @property
     def _tokens(self) -> int:

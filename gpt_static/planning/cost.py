@@ -39,6 +39,7 @@ def step_cost(workload: Workload, choice: Choice) -> Cost:
         flows = _traffic(workload, choice, stage)
         computing = layout.micro_batches * tokens * _token_flops(workload, choice, stage) / rates.flops
         waiting = 2 * offloaded_bytes(workload, choice, stage) / rates.host
+        waiting += workload.transforms(layout, stage).flops / rates.flops
         for flow in flows:
             sending = flow.size / (rates.near if flow.span <= GPUS_IN_A_MACHINE else rates.far)
             waiting += sending - workload.overlaps * min(HIDDEN_SHARE * sending, flow.window * computing)
@@ -78,6 +79,20 @@ def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[_Flow]:
         _Flow(pipe, inner * layout.pp, 1),
         _Flow(tied, inner * layout.pp, 0),
         _Flow(data, layout.workers, last_backward),
+        *_transform_traffic(workload, layout, stage),
+    ]
+
+
+def _transform_traffic(workload: Workload, layout: Layout, stage: Stage) -> list[_Flow]:
+    """Whole matrices go to their workers and back, in fp32."""
+    own = workload.transforms(layout, stage)
+    if not own.elements:
+        return []
+    both_ways = 2 * 4 * own.elements / layout.mp
+    return [
+        _Flow(_others(layout.mp) * 2 * 4 * own.exchanged, layout.mp, 0),
+        _Flow(_others(layout.sharding) * both_ways, layout.mp * layout.sharding, 0),
+        _Flow(_others(layout.dp) * both_ways / layout.sharding, layout.workers, 0),
     ]
 
 

@@ -8,9 +8,10 @@ from typing import Self
 from gpt_static.config.layout import Layout
 from gpt_static.config.train import DeviceOptions, ParallelOptions
 from gpt_static.model.table import Model, Parameter
-from gpt_static.optim.optimizer import Optimizer
+from gpt_static.optim.optimizer import Optimizer, whole_matrices
 from gpt_static.parallel.schedule import layers_of_stages
 from gpt_static.planning.devices import AMPERE, Gpu, Rates, nominal_rates
+from gpt_static.planning.transforms import Shapes, Transforms, share
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Stage:
     block_state: int
     words_state: int
     """What it keeps for `block`, and for `words`."""
+    transformed: tuple[Shapes, ...]
+    """For each segment, the matrices that the optimizer takes whole."""
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
@@ -121,6 +124,7 @@ class Workload:
     """What a search may choose from, the fastest first."""
     _distinct: dict[object, list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
     _stages: dict[tuple[int, ...], list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _transforms: dict[object, Transforms] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def offloads(self) -> bool:
@@ -169,6 +173,12 @@ class Workload:
             self._stages[key] = _stages(self.model, self.optimizer, *key)
         return self._stages[key]
 
+    def transforms(self, layout: Layout, stage: Stage) -> Transforms:
+        key = layout.pp, layout.mp, layout.chunks, layout.replicas, stage.index
+        if key not in self._transforms:
+            self._transforms[key] = share(self.optimizer, stage.transformed, layout.replicas, layout.mp)
+        return self._transforms[key]
+
     def distinct_stages(self, choice: Choice) -> Iterable[Stage]:
         """Of stages with equal parameters and recomputation, the earliest: it holds the most micro-batches."""
         layout = choice.layout
@@ -203,7 +213,9 @@ def _stages(model: Model, optimizer: Optimizer, pp: int, mp: int, chunks: int) -
         looked_up = sum(matrices(model.embedding.parameters)) * (index == 0)
         scored = sum(matrices(model.head.parameters)) * is_last
         counts = max(sizes), sum(sizes), words, sum(matrices(ends)), looked_up, scored, biases, norms
-        stages.append(Stage(index, is_last, tuple(runs), *counts, state_of(held), block_state, words_state))
+        segments = model.embedding.parameters * (index == 0), *blocks, model.head.parameters * is_last
+        whole = tuple(whole_matrices(optimizer, each) for each in segments)
+        stages.append(Stage(index, is_last, tuple(runs), *counts, state_of(held), block_state, words_state, whole))
     return stages
 
 

@@ -36,12 +36,8 @@ class Round:
 
     def __init__(self, graph: Graph, placement: Placement, buckets: Sequence[Bucket]) -> None:
         assert isinstance(placement.optimizer, MatrixOptimizer)
-        self._graph, self._placement, self._optimizer, self._rings = (
-            graph,
-            placement,
-            placement.optimizer,
-            placement.rings,
-        )
+        self._graph, self._placement = graph, placement
+        self._optimizer, self._rings = placement.optimizer, placement.rings
         self._matrices = {slot.name: list(_matrices_of(slot)) for bucket in buckets for slot in bucket.slots}
         every, replicas = [each for own in self._matrices.values() for each in own], placement.strategy.layout.replicas
         costs = [self._optimizer.transform_flops(each.parameter.matrix_shape) for each in every]
@@ -98,7 +94,7 @@ class Round:
             return [collectives.all_reduce(shard, self._rings.data)]
 
     def _transformed(self, wholes: dict[_Matrix, Value]) -> dict[_Matrix, Value]:
-        alike, results = defaultdict[object, list[_Matrix]](list), {}
+        alike, results = defaultdict[object, list[_Matrix]](list), dict[_Matrix, Value]()
         for each, whole in wholes.items():
             alike[each.parameter.matrix_shape, tuple(whole.shape)].append(each)
         for group in alike.values():

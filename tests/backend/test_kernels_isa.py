@@ -29,7 +29,7 @@ def test_kernel_tests_pass_on(name):
         pytest.skip(f"this CPU lacks {name}")
     if name == kernels.instruction_set():
         pytest.skip(f"the other tests of this run use {name}")
-    names = ("kernels", "kernels_attention", "kernels_bfloat16", "kernels_llama", "fusion")
+    names = ("kernels", "kernels_attention", "kernels_bfloat16", "kernels_llama", "kernels_muon", "fusion")
     run_tests(names, {kernels.ISA_VARIABLE: name})
 
 

@@ -13,6 +13,7 @@ from gpt_static.config.train import BatchOptions, DeviceOptions, OptimizerOption
 from gpt_static.interchange.origin import open_model
 from gpt_static.model.families.gpt import GPT
 from gpt_static.optim.adamw import AdamW
+from gpt_static.optim.muon import Muon
 from gpt_static.optim.optimizer import Optimizer
 from gpt_static.parallel.schedule import BACKWARD, FORWARD, training_schedule
 from gpt_static.parallel.strategy import make_strategy
@@ -39,7 +40,7 @@ class Uneven(Optimizer):
         raise AssertionError("Planning builds no program")
 
 
-@pytest.mark.parametrize("optimizer", [ADAMW, Uneven(OptimizerOptions())])
+@pytest.mark.parametrize("optimizer", [ADAMW, Muon(OptimizerOptions()), Uneven(OptimizerOptions())])
 @pytest.mark.parametrize("hardware", PRECISIONS)
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize(("pp", "mp"), [(1, 1), (3, 2)])
@@ -58,7 +59,7 @@ def size_of(buffers):
     return sum(math.prod(each.shape) * (4 if each.dtype == "float32" else 2) for each in buffers)
 
 
-@pytest.mark.parametrize("optimizer", [ADAMW, Uneven(OptimizerOptions())])
+@pytest.mark.parametrize("optimizer", [ADAMW, Muon(OptimizerOptions()), Uneven(OptimizerOptions())])
 @pytest.mark.parametrize("hardware", PRECISIONS)
 @pytest.mark.parametrize(
     ("layout", "stage"), [(Layout(), 0), (Layout(1, 2, 3, 2, 1, 2), 1), (Layout(1, 2, 1, 1, 1, 2), 3)]

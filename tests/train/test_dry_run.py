@@ -23,6 +23,7 @@ def dry_run(workspace, **changes):
         {"use_amp": True, "amp_level": "O2"},
         {"use_amp": True, "amp_dtype": "float16", "sharding_stage": 3},
         {"sequence_parallel": True, "use_amp": True, "sharding_stage": 2},
+        {"optimizer": "muon", "use_amp": True, "sharding_stage": 3, "optimize_offload": True},
     ],
 )
 def test_it_passes_without_weights_or_sockets(workspace, capsys, monkeypatch, changes):

@@ -22,7 +22,8 @@ class Match:
     def take(self, pattern: Pattern, value: Value) -> bool:
         """Whether `value` fits, given what has been matched. After a miss, the match is of no use."""
         if isinstance(pattern, str):
-            return bool(self.values.setdefault(pattern, value).is_same(value))
+            known: Value = self.values.setdefault(pattern, value)
+            return bool(known.is_same(value))
         op = value.get_defining_op()
         if pattern[0] != "times":
             return op is not None and self.take_op(pattern, op)
