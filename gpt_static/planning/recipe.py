@@ -26,7 +26,7 @@ class Shape(NamedTuple):
             width += 32
         return Shape(max(self.layers, least_layers), width)
 
-    def config(self, vocab_size: int, seq_len: int, embedding_std: float = 0.2) -> dict[str, Any]:
+    def config(self, vocab_size: int, seq_len: int, embedding_std: float = 0.04) -> dict[str, Any]:
         heads = self.width // self.head_size
         return {
             "model_type": "qwen3",
@@ -51,17 +51,17 @@ class Run(NamedTuple):
     learning_rate: float
 
 
-_LAYERS = (2, 3, 4, 3, 4, 4, 5, 6, 6, 8, 8, 10, 12, 12, 14, 16, 16, 20, 24, 28, 32)
-_WIDTHS = (64, 64, 64, 96, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
+_LAYERS = (2, 3, 3, 4, 5, 6, 6, 8, 8, 10, 12, 12, 14, 16, 16, 20, 24, 28, 32)
+_WIDTHS = (64, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 LADDER = tuple(map(Shape, _LAYERS, _WIDTHS))
 
-SMALL = Run(1e12, 3.0, 1200, 0.01)
+SMALL = Run(1e12, 3.8, 2100, 0.015)
 """From the sweeps, by tools/recipe/fit.py."""
 LARGE = Run(6 * 399e6 * 8.92e9, 8.92e9 / 399e6, 96 * 8192, 9.5e-4)
 """The smallest run in table 2 of Liu and others, "Muon is Scalable for LLM Training"."""
 _LEAST_FLOPS = 1e11
-MOST_PASSES = 4
-MOST_PARAMETERS_A_TOKEN = 4
+MOST_PASSES = 2
+MOST_PARAMETERS_A_TOKEN = 1
 """Of the corpus. The limit on passes was measured up to this size."""
 ADAMW_RATE = 0.5
 """As a share of Muon's."""

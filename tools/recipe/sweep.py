@@ -34,7 +34,7 @@ class Trial:
     width: int
     batch: int
     optimizer: str = "muon"
-    max_lr: float = 0.012
+    max_lr: float = 0.014
     muon_momentum: float = 0.9
     wsd_decay_rate: float = 0.6
     embedding_std: float = 0.2
@@ -45,8 +45,8 @@ class Trial:
 
 def design(corpus: str) -> Iterator[Trial]:
     """One thing at a time is varied, around a centre for each budget."""
-    short, long = Trial(corpus, 4, 3, 64, 16), Trial(corpus, 16, 4, 96, 24, max_lr=0.008)
-    for centre, shapes in ((short, LADDER[:4]), (long, LADDER[1:6])):
+    short, long = Trial(corpus, 3, 3, 64, 20), Trial(corpus, 12, 3, 96, 32, max_lr=0.01)
+    for centre, shapes in ((short, (Shape(2, 32), *LADDER[:3])), (long, LADDER[:4])):
         yield centre
         yield from (replace(centre, layers=layers, width=width) for layers, width in shapes)
         for factor in (0.5, 2):
@@ -56,9 +56,9 @@ def design(corpus: str) -> Iterator[Trial]:
     for name, values in knobs.items():
         changes: list[dict[str, Any]] = [{name: value} for value in values]
         yield from (replace(short, **change) for change in changes)
-    yield from (replace(short, optimizer="adamw", max_lr=rate) for rate in (0.003, 0.006, 0.012))
-    for passes in (2, 4, 8, 16):
-        yield replace(short, seconds=0, layers=3, width=96, train_tokens=80_000, passes=passes)
+    yield from (replace(short, optimizer="adamw", max_lr=rate) for rate in (0.0035, 0.007, 0.014))
+    for passes in (2, 4, 8):
+        yield replace(short, seconds=0, train_tokens=160_000, passes=passes)  # One parameter a token.
 
 
 def train(trial: Trial, prefix: str, steps: int, *, validate: bool) -> list[dict[str, Any]]:
