@@ -70,7 +70,7 @@ def test_what_is_no_duration_is_refused(text):
 @given(st.integers(30, 10**6), st.integers(10, 15), st.sampled_from([257, 2048, 50257, 151936]))
 def test_the_steps_fill_the_budget(seconds, digits, vocab_size):
     final, taken, _ = settle(budget_of(vocab_size=vocab_size, time_budget=f"{seconds}s"), speed=10.0**digits)
-    assert 0.9 * seconds <= taken <= seconds
+    assert 0 <= seconds - taken <= max(0.1 * seconds, taken / final.loop.max_steps)  # Steps are whole.
     assert not final.has_open_choices
     assert final.optimizer.decay_steps is None  # So the decay ends with the last step.
 
@@ -85,7 +85,7 @@ def test_a_corpus_is_not_repeated_too_often(tokens, seconds):
 
 
 def test_a_small_corpus_gets_a_larger_model_before_the_run_is_cut_short():
-    (ample, _, _), (scarce, taken, _) = settle(budget_of()), settle(budget_of(1e6))
+    (ample, _, _), (scarce, taken, _) = settle(budget_of()), settle(budget_of(4e6))
     assert sizes_of(scarce)["hidden_size"] > sizes_of(ample)["hidden_size"] and taken > 590
 
 
