@@ -46,6 +46,28 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
+class DocumentOptions:
+    """Documents."""
+
+    document_mask: bool = option(
+        False, help="A token attends to nothing before the last end-of-text token, and positions start again there."
+    )
+    eod_mask_loss: bool = option(True, help="Take no loss where the input token is end-of-text.")
+
+
+@dataclass(frozen=True)
+class ScoreOptions:
+    """Scores."""
+
+    eval_input_dir: tuple[str, ...] = option(
+        (), help="`NAME=PREFIX ...`: held-out datasets, each scored by itself at every validation."
+    )
+    eval_choices: tuple[Path, ...] = option(
+        (), help="Files of multiple-choice records, as `evaluate --choices` takes them, scored at every validation."
+    )
+
+
+@dataclass(frozen=True)
 class FileOptions:
     """Files."""
 
@@ -288,6 +310,8 @@ class TrainConfig:
 
     model: ModelOptions
     files: FileOptions
+    documents: DocumentOptions = field(default_factory=DocumentOptions)
+    scores: ScoreOptions = field(default_factory=ScoreOptions)
     batch: BatchOptions = field(default_factory=BatchOptions)
     optimizer: OptimizerOptions = field(default_factory=OptimizerOptions)
     loop: LoopOptions = field(default_factory=LoopOptions)

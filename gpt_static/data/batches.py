@@ -12,6 +12,23 @@ from gpt_static.errors import InputError
 
 _SOURCE = "The dataset in --input_dir"
 _TOKENS_A_READ = 1 << 16
+_MARK_SHIFT = 32
+UNTRAINED = 1 << _MARK_SHIFT
+"""A mark, which a dataset may add to an id in a window: no loss is taken where this token is the label."""
+BEGINS = 2 << _MARK_SHIFT
+"""A mark on the first token of a packed sequence. In a window that starts with one, end-of-text means nothing more."""
+MARKS = UNTRAINED | BEGINS
+
+
+@dataclass(frozen=True)
+class Masking:
+    """What an end-of-text token does, by --eod_mask_loss and --document_mask."""
+
+    loss: bool = True
+    attention: bool = False
+
+
+_USUAL = Masking()
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +39,7 @@ class Batch:
     loss_mask: NDArray[np.float32]
     attention_mask: NDArray[np.int64]
     position_ids: NDArray[np.int64]
+    """They start again at 0 with each document that must not see the ones before it."""
     labels: NDArray[np.int64]
 
     def rows(self, start: int, stop: int) -> "Batch":
@@ -38,9 +56,14 @@ class Windows:
     vocab_size: int
     counted: int
     """The rows from this one on are masked."""
+    masking: Masking = _USUAL
+    marks: NDArray[np.uint8] | None = None
 
     def rows(self, start: int, stop: int) -> Batch:
-        batch = make_batch(self.ids[start:stop].astype(np.int64), self.end_ids, self.vocab_size)
+        windows = self.ids[start:stop].astype(np.int64)
+        if self.marks is not None:
+            windows |= self.marks[start:stop].astype(np.int64) << _MARK_SHIFT
+        batch = make_batch(windows, self.end_ids, self.vocab_size, self.masking)
         if stop > self.counted:
             batch.loss_mask[max(0, self.counted - start) :] = 0
         return batch
@@ -48,16 +71,20 @@ class Windows:
 
 def read_narrow(
     read: Callable[[NDArray[np.int64]], NDArray[np.int64]], samples: range, seq_len: int, vocab_size: int
-) -> NDArray[np.uint16] | NDArray[np.uint32]:
-    """The windows that `read` gives for `samples`, checked, in the smallest type that holds the vocabulary."""
+) -> tuple[NDArray[np.uint16] | NDArray[np.uint32], NDArray[np.uint8] | None]:
+    """The windows that `read` gives for `samples`, checked, in the smallest type that holds them; and any marks."""
+    marks = None
     ids = np.empty((len(samples), seq_len + 1), np.uint16 if vocab_size <= 1 << 16 else np.uint32)
     rows = max(1, _TOKENS_A_READ // seq_len)
     for row in range(0, len(samples), rows):
         part = samples[row : row + rows]
         wide = read(np.arange(part.start, part.stop))
+        if wide.max(initial=0) >= UNTRAINED:
+            marks = np.zeros(ids.shape, np.uint8) if marks is None else marks
+            marks[row : row + rows], wide = wide >> _MARK_SHIFT, wide & ~MARKS
         check_id_range(wide, vocab_size, _SOURCE)
         ids[row : row + rows] = wide
-    return ids
+    return ids, marks
 
 
 def check_id_range(ids: Ids, vocab_size: int, source: str) -> None:
@@ -71,13 +98,30 @@ def check_id_range(ids: Ids, vocab_size: int, source: str) -> None:
         )
 
 
-def make_batch(windows: NDArray[np.int64], end_ids: Sequence[int], vocab_size: int) -> Batch:
-    """`windows` is [n, seq_len + 1]. No loss is taken where the input token ends a text."""
-    arrays = _index.batch_arrays(windows, end_ids[0] if end_ids else None, vocab_size)
-    if arrays is None:
-        check_id_range(windows, vocab_size, _SOURCE)
-        raise AssertionError("The two checks of the ids disagree.")
+def make_batch(windows: NDArray[np.int64], end_ids: Sequence[int], vocab_size: int, masking: Masking = _USUAL) -> Batch:
+    """`windows` is [n, seq_len + 1]: ids, with their marks."""
+    first_end = end_ids[0] if end_ids and masking.loss else None
+    if (arrays := _index.batch_arrays(windows, first_end, vocab_size)) is None:
+        return _marked_batch(windows, end_ids, vocab_size, masking)
     batch = Batch(*arrays)
-    if len(end_ids) > 1:
-        batch.loss_mask[np.isin(batch.tokens, end_ids)] = 0
+    if masking.attention or len(end_ids) > 1:
+        _mask(batch, np.isin(batch.tokens, end_ids), np.zeros(batch.tokens.shape, bool), masking)
     return batch
+
+
+def _marked_batch(windows: NDArray[np.int64], end_ids: Sequence[int], vocab_size: int, masking: Masking) -> Batch:
+    check_id_range(ids := windows & ~MARKS, vocab_size, _SOURCE)
+    arrays = _index.batch_arrays(ids, None, vocab_size)
+    assert arrays is not None
+    batch, begins = Batch(*arrays), windows & BEGINS != 0
+    batch.loss_mask[windows[:, 1:] & MARKS != 0] = 0  # Nothing leads up to a sequence's first token.
+    _mask(batch, np.isin(batch.tokens, end_ids) & ~begins[:, :1], begins[:, :-1], masking)
+    return batch
+
+
+def _mask(batch: Batch, ends: NDArray[np.bool_], begins: NDArray[np.bool_], masking: Masking) -> None:
+    if masking.loss:
+        batch.loss_mask[ends] = 0
+    if masking.attention:
+        begins[:, 1:] |= ends[:, :-1]
+    batch.position_ids[...] -= np.maximum.accumulate(batch.position_ids * begins, axis=1)

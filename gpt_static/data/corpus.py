@@ -28,6 +28,7 @@ class Corpus:
         self.vocab_size = self.tokenizer.vocab_size if self.tokenizer else None
         self.eos_id = self.tokenizer.eos_id if self.tokenizer else None
         self.store = store
+        self.is_chat = False
         self._largest_id = metadata.largest_id if metadata else None
         if self.tokens == 0:
             raise InputError(f"The dataset {prefix} holds no tokens. Prepare it again from text that is not empty.")

@@ -33,6 +33,8 @@ class Placement:
     rings: Rings
     device: Device
     layer_norms: bool = False
+    documents: bool = False
+    """Whether a sample's positions may start again at 0, and attention stops where they do."""
 
     @cached_property
     def chunks(self) -> list[Chunk]:

@@ -34,7 +34,8 @@ def dry_run(config: TrainConfig, workers: int | None) -> Iterator[str]:
     for own in rings:
         # Replicas differ only in their rings' ids and in the data that they are given.
         if (own.stage, own.model.rank) not in scripts:
-            placement = Placement(model, optimizer, seq_len, strategy, own, device, config.loop.log_layer_norms)
+            extras = config.loop.log_layer_norms, config.documents.document_mask
+            placement = Placement(model, optimizer, seq_len, strategy, own, device, *extras)
             steps = publishing_step(placement), training_step(placement), evaluation_step(placement)
             scripts[own.stage, own.model.rank] = [call for step in steps for call in _build(step, placement)]
     met = play(

@@ -34,8 +34,9 @@ class Feeder:
         layout, vocab_size = self.inputs.layout, self.inputs.model.config.vocab_size
         share = len(drawn) // layout.replicas
         start = drawn.start + self.replica * share
-        ids = read_narrow(samples.windows, range(start, start + share), self.inputs.seq_len, vocab_size)
-        return Windows(ids, self.inputs.end_ids, vocab_size, share if limit is None else limit - start)
+        ids, marks = read_narrow(samples.windows, range(start, start + share), self.inputs.seq_len, vocab_size)
+        counted = share if limit is None else limit - start
+        return Windows(ids, self.inputs.end_ids, vocab_size, counted, self.inputs.masking, marks)
 
 
 class ReadAhead:

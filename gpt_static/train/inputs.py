@@ -13,6 +13,7 @@ from gpt_static.config.layout import Layout, choose_layout
 from gpt_static.config.model import ModelConfig
 from gpt_static.config.profiler import ProfilerOptions, parse_profiler_options
 from gpt_static.config.train import DEFAULT_SEQ_LEN, TrainConfig, parse_split
+from gpt_static.data.batches import Masking
 from gpt_static.data.mixture import Blends, Mixture, open_mixture
 from gpt_static.errors import InputError
 from gpt_static.interchange.companions import Companions, companions_of
@@ -24,6 +25,7 @@ from gpt_static.optim.optimizer import Optimizer, make_optimizer, state_kinds, s
 from gpt_static.planning.fit import fit_layout
 from gpt_static.registry import Extension, Registry, load_plugins
 from gpt_static.train.callback import Callback
+from gpt_static.train.held_out import HeldOut, open_held_out
 from gpt_static.train.tokenizer_choice import choose_tokenizer
 
 
@@ -40,6 +42,7 @@ class RunInputs:
     stream: SampleStream
     companions: Companions
     profiler: ProfilerOptions | None
+    held_out: HeldOut
     total_samples: int | None = None
     """What --num_train_epochs asks for."""
 
@@ -53,8 +56,17 @@ class RunInputs:
 
     @property
     def end_ids(self) -> tuple[int, ...]:
-        """No loss is taken where the input is one of these."""
+        """The tokens that end a document."""
         return self.model.config.end_ids if self.data.eos_id is None else (self.data.eos_id,)
+
+    @property
+    def masking(self) -> Masking:
+        return Masking(self.config.documents.eod_mask_loss, self.config.documents.document_mask)
+
+    @property
+    def separates_documents(self) -> bool:
+        has_chat = self.held_out.has_chat or any(corpus.is_chat for corpus in self.data.corpora.values())
+        return self.config.documents.document_mask or has_chat
 
     @property
     def callbacks(self) -> dict[str, type[Callback]]:
@@ -137,6 +149,7 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
         SampleStream(data.fingerprint, shares, seq_len, config.loop.seed),
         companions_of(sizes, tokenizer, origin.folder),
         _profiler(config),
+        open_held_out(config, sizes, tokenizer, seq_len),
         total_samples,
     )
 

@@ -41,6 +41,8 @@ class TrainRecord:
     """What the number that spiked was above."""
     layer_grad_norms: dict[str, float] | None = None
     layer_update_norms: dict[str, float] | None = None
+    data_stage: int | None = None
+    """How often the mix has changed before this step, if it has."""
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,7 @@ class EvaluationRecord:
     datasets: dict[str, float] | None = None
     """The loss of each, where there are several."""
     extras: dict[str, float | str] = field(default_factory=dict)
+    held_out: dict[str, float] | None = None
+    """The loss on each of --eval_input_dir."""
+    choices: dict[str, dict[str, float]] | None = None
+    """The `acc` and `acc_norm` on each of --eval_choices."""

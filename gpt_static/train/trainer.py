@@ -62,9 +62,8 @@ class Trainer:
         config = inputs.config
         self._inputs, self._peers, self._options = inputs, peers, config.loop
         peers.connect(rings.shared())
-        placement = Placement(
-            inputs.model, inputs.optimizer, inputs.seq_len, strategy, rings, device, config.loop.log_layer_norms
-        )
+        extras = config.loop.log_layer_norms, inputs.separates_documents
+        placement = Placement(inputs.model, inputs.optimizer, inputs.seq_len, strategy, rings, device, *extras)
         self.engine = Engine(placement, config.loop.seed)
         self._feeder = feeder = Feeder(inputs, rings.replica, peers)
         self._evaluator = Evaluator(inputs, self.engine, feeder, peers)

@@ -126,7 +126,7 @@ def test_a_batch_refuses_an_id_outside_the_vocabulary(bad):
 @pytest.mark.parametrize(("vocab_size", "width"), [(2**16, 2), (2**16 + 1, 4)])
 def test_narrow_windows_give_the_rows_of_the_whole_batch(vocab_size, width):
     wide = np.random.default_rng(0).integers(vocab_size - 9, vocab_size, (50, 4097))  # More than one read takes.
-    ids = read_narrow(wide.__getitem__, range(10, 50), 4096, vocab_size)
+    ids, _ = read_narrow(wide.__getitem__, range(10, 50), 4096, vocab_size)
     assert ids.itemsize == width
     windows, whole = Windows(ids, [vocab_size - 1], vocab_size, 25), make_batch(wide[10:], [vocab_size - 1], vocab_size)
     whole.loss_mask[25:] = 0

@@ -60,8 +60,8 @@ def _stepper(config: TrainConfig, run: Sketch, peers: Peers) -> Callable[[], flo
     strategy = make_strategy(run.layout, config.parallel, config.hardware, peers.device)
     rings = Topology(strategy.layout, strategy.overlap).rings(peers.rank)
     peers.connect(rings.shared())
-    norms = config.loop.log_layer_norms
-    engine = Engine(Placement(run.model, run.optimizer, run.seq_len, strategy, rings, peers.device, norms), seed=0)
+    extras = config.loop.log_layer_norms, config.documents.document_mask
+    engine = Engine(Placement(run.model, run.optimizer, run.seq_len, strategy, rings, peers.device, *extras), seed=0)
     patiently(peers, "making weights", lambda: engine.state.load(RandomWeights(run.model, 0), with_state=False))
     with peers.watching("spreading the weights"):
         engine.publish()
