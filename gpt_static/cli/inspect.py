@@ -1,4 +1,4 @@
-"""Describe and verify a dataset, a checkpoint or a run."""
+"""Describe and verify a dataset, a checkpoint or a run, or compare runs."""
 
 import argparse
 import json
@@ -14,22 +14,29 @@ from gpt_static.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, InspectConfig)
+    parser.add_argument("others", nargs="*", metavar="RUN", help="More runs, to compare with the first.")
 
 
 def run(flags: dict[str, Any]) -> None:
+    from gpt_static.inspection.comparison import compare_runs, name_runs
+
+    others = flags.pop("others", ())
     config = from_values(InspectConfig, flags)
-    facts = _describe(config)
+    runs = name_runs([config.path, *others]) if others else {config.path: Path(config.path)}
+    facts = compare_runs(runs) if others else _describe(config)
     if facts["kind"] != "dataset":
         for name in flags.keys() - {"path", "json", "plot", "plugins"}:
-            raise InputError(f"--{name} is for datasets, but {config.path} is a {facts['kind']}. Drop the flag.")
+            raise InputError(
+                f"--{name} is for datasets, but {config.path} is a {'run' if others else facts['kind']}. Drop it."
+            )
     elif config.plugins:
         raise InputError(f"--plugins is for models, but {config.path} is a dataset. Drop the flag.")
     if config.plot:
-        if facts["kind"] != "run":
+        if facts["kind"] not in ("run", "comparison"):
             raise InputError(f"--plot is for runs, but {config.path} is a {facts['kind']}. Name a run's folder.")
-        from gpt_static.inspection.plot import plot_run
+        from gpt_static.inspection.plot import plot_runs
 
-        plot_run(Path(config.path), config.plot)
+        plot_runs(runs, facts.get("differing_flags", {}), config.plot)
         facts["plot"] = str(config.plot)
     print(json.dumps(facts) if config.json else "\n".join(_lines(facts)))
     if facts["problems"]:

@@ -15,7 +15,7 @@ class InspectConfig:
 
     path: str = option(positional="PATH", path=True, help="A run, a checkpoint, or anything that --input_dir takes.")
     json: bool = option(False, help="Print one JSON object.")
-    plot: Path | None = option(None, help="Draw a run's loss, rate and throughput in this PNG, SVG or PDF file.")  # noqa: RUF009
+    plot: Path | None = option(None, help="Draw the runs' curves in this PNG, SVG or PDF file.")  # noqa: RUF009
     samples: int = option(2, at_least=0, help="How many of a dataset's first training samples to show.")
     tokenizer: str | None = option(None, help="Decodes the samples. By default, the one that made the dataset.")
     max_seq_len: int = option(DEFAULT_SEQ_LEN, at_least=1, help="As in training, for the samples.")

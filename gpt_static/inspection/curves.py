@@ -1,0 +1,85 @@
+"""A run's records, as columns to draw."""
+
+from array import array
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.errors import InputError
+from gpt_static.inspection.run import records_of
+from gpt_static.train.report.metrics import is_number
+
+MOST_DETAILS = 16
+_MOST_STRETCHES = 2000
+_KEYS = ("step", "loss", "learning_rate", "tokens_per_second")
+
+Columns = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Curves:
+    training: Columns
+    """[4, steps]: the step, loss, learning rate and speed. A value that is no number leaves a gap."""
+    validation: Columns
+    """[2, validations]"""
+    details: dict[str, Columns]
+    """By title, the first of the datasets' losses and the accuracies, each [2, validations]."""
+    left_out: set[str]
+    boundaries: list[int]
+    """The first step of each new mix."""
+
+
+def read_curves(folder: Path) -> Curves:
+    training, validation, boundaries, left_out, stage = array("d"), array("d"), [], set(), None
+    details: dict[str, array[float]] = {}
+    for record in records_of(folder):
+        if record["split"] == "train":
+            if record.get("data_stage") != stage:
+                stage = record.get("data_stage")
+                boundaries.append(record["step"])
+            training.extend([value if is_number(value := record.get(key, "")) else np.nan for key in _KEYS])
+        elif record["split"] == "valid":
+            if is_number(record.get("loss")):
+                validation.extend((record["step"], record["loss"]))
+            for title, value in _details(record):
+                if title in details or len(details) < MOST_DETAILS:
+                    details.setdefault(title, array("d")).extend(
+                        (record["step"], value if is_number(value) else np.nan)
+                    )
+                else:
+                    left_out.add(title)
+    if not training:
+        raise InputError(f"{folder} has no record of a training step, so there is nothing to plot.")
+    each = {title: _columns(numbers, 2) for title, numbers in details.items()}
+    return Curves(_columns(training, len(_KEYS)), _columns(validation, 2), each, left_out, boundaries)
+
+
+def _details(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, scores in _items(record.get("choices")):
+        yield from ((f"{name}: {key}", value) for key, value in _items(scores))
+    yield from ((f"{name}: held-out loss", loss) for name, loss in _items(record.get("held_out")))
+    yield from ((f"{name}: validation loss", loss) for name, loss in _items(record.get("datasets")))
+
+
+def _items(value: Any) -> Any:
+    return value.items() if isinstance(value, dict) else ()
+
+
+def _columns(numbers: "array[float]", count: int) -> Columns:
+    return np.frombuffer(numbers).reshape(-1, count).T
+
+
+def outline(steps: Columns, values: Columns) -> Columns:
+    """[2, points]: the ends, and the lowest and highest point of each stretch, so that no spike is lost."""
+    chosen = {0, len(steps) - 1}
+    length = -(-len(steps) // _MOST_STRETCHES)
+    for first in range(0, len(steps), length):
+        order = np.argsort(stretch := values[first : first + length])  # Gaps come last.
+        numbers = np.count_nonzero(~np.isnan(stretch))
+        chosen |= {first + int(order[0]), first + int(order[numbers - 1])}
+    points = sorted(chosen)
+    return np.array([steps[points], values[points]])
