@@ -49,8 +49,9 @@ class TrainRecord:
 class EvaluationRecord:
     split: Literal["valid", "test"]
     step: int
-    loss: float
-    tokens: int
+    loss: float | None = None
+    """None, like `tokens`, in a run that has held-out sets or choices to score, but not this split."""
+    tokens: int | None = None
     datasets: dict[str, float] | None = None
     """The loss of each, where there are several."""
     extras: dict[str, float | str] = field(default_factory=dict)

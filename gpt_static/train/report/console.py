@@ -79,10 +79,14 @@ class Console(Callback):
         self.say(f"Saved {folder}")
 
     def on_evaluation(self, run: Run, record: EvaluationRecord) -> None:
-        perplexity = math.exp(min(record.loss, 700))
-        self.say(
-            f"{record.split} at step {record.step}: loss {record.loss:.4f}, perplexity {perplexity:.6g}, "
-            f"over {record.tokens:,} tokens"
-        )
+        line = f"{record.split} at step {record.step}:"
+        if record.loss is not None:
+            perplexity = math.exp(min(record.loss, 700))
+            line += f" loss {record.loss:.4f}, perplexity {perplexity:.6g}, over {record.tokens:,} tokens"
+        self.say(line)
         for name, loss in (record.datasets or {}).items():
             self.say(f"  {name}: loss {loss:.4f}")
+        for name, loss in (record.held_out or {}).items():
+            self.say(f"  held-out {name}: loss {loss:.4f}")
+        for name, scores in (record.choices or {}).items():
+            self.say(f"  choices {name}: acc {scores['acc']:.2%}, acc_norm {scores['acc_norm']:.2%}")
