@@ -26,14 +26,17 @@ def _describe_metrics(folder: Path) -> dict[str, Any]:
     """In one pass, which keeps one number of each step."""
     speeds, skipped = array("d"), 0
     last: dict[str, dict[str, Any]] = {}
-    best = None
+    best, details = None, {}
     for record in records_of(folder):
         split = record["split"]
         if split == "train":
             last[split] = record
             speeds.append(speed if is_number(speed := record.get("tokens_per_second", 0)) else 0)
             skipped += bool(record.get("skipped"))
-        elif split in ("valid", "test") and is_number(record.get("loss")):
+            continue
+        if split == "valid":
+            details |= {key: record[key] for key in ("held_out", "choices") if isinstance(record.get(key), dict)}
+        if split in ("valid", "test") and is_number(record.get("loss")):
             last[split] = record
             if split == "valid" and (best is None or record["loss"] < best["loss"]):
                 best = record
@@ -43,7 +46,8 @@ def _describe_metrics(folder: Path) -> dict[str, Any]:
         facts["tokens_per_second"] = float(np.median(np.frombuffer(speeds), overwrite_input=True))
         facts["skipped_steps"] = skipped
     scores = {"last_valid": last.get("valid"), "best_valid": best, "last_test": last.get("test")}
-    return facts | {name: {"step": each["step"], "loss": each["loss"]} for name, each in scores.items() if each}
+    facts |= {name: {"step": each["step"], "loss": each["loss"]} for name, each in scores.items() if each}
+    return facts | {f"last_{key}": value for key, value in details.items()}
 
 
 def describe_run(folder: Path) -> dict[str, Any]:
