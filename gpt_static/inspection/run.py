@@ -26,7 +26,8 @@ def _describe_metrics(folder: Path) -> dict[str, Any]:
     """In one pass, which keeps one number of each step."""
     speeds, skipped = array("d"), 0
     last: dict[str, dict[str, Any]] = {}
-    best, details = None, {}
+    details: dict[str, Any] = {}
+    best = None
     for record in records_of(folder):
         split = record["split"]
         if split == "train":
