@@ -1,7 +1,7 @@
 """The commands, as functions. Each takes its command's flags as keyword arguments."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -34,11 +34,22 @@ def pretrain(**flags: Any) -> None:
 
 
 def convert_checkpoint(source: str | PathLike[str], destination: str | PathLike[str], **flags: Any) -> None:
-    """Write a checkpoint in another format, as `gpt-static convert` does."""
+    """Write a checkpoint in another format, vocabulary, context or type, as `gpt-static convert` does."""
     from gpt_static.config.convert import ConvertConfig
     from gpt_static.interchange.conversion import convert
 
     convert(from_values(ConvertConfig, {"source": source, "destination": destination, **flags}))
+
+
+def average_checkpoints(
+    checkpoints: Iterable[str | PathLike[str]], output_dir: str | PathLike[str], **flags: Any
+) -> None:
+    """Write the mean of the checkpoints' weights, as `gpt-static average` does."""
+    from gpt_static.config.average import AverageConfig
+    from gpt_static.interchange.averaging import average
+
+    names = [checkpoints] if isinstance(checkpoints, str | PathLike) else list(checkpoints)
+    average(from_values(AverageConfig, {"checkpoints": names, "output_dir": output_dir, **flags}))
 
 
 def load(

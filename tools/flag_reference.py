@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gpt_static.cli.demo import DemoConfig
 from gpt_static.cli.selfcheck import SelfcheckConfig
+from gpt_static.config.average import AverageConfig
 from gpt_static.config.convert import ConvertConfig
 from gpt_static.config.evaluate import EvaluateConfig
 from gpt_static.config.generate import GenerateConfig
@@ -20,6 +21,7 @@ COMMANDS: dict[str, type] = {
     "train": TrainConfig,
     "prepare": PrepareConfig,
     "convert": ConvertConfig,
+    "average": AverageConfig,
     "evaluate": EvaluateConfig,
     "generate": GenerateConfig,
     "inspect": InspectConfig,

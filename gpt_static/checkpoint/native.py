@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.dtypes import STORAGE, narrowed, widened
 from gpt_static.checkpoint.manifest import Extensions, Manifest, Progress, SampleStream, StoredPiece, StoredTensor
 from gpt_static.checkpoint.tensors import Piece
 from gpt_static.errors import InputError
@@ -25,12 +27,12 @@ def is_native(folder: Path) -> bool:
     return (folder / VARIABLES / MANIFEST).is_file()
 
 
-def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> None:
+def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece], dtype: str = "float32") -> None:
     """Write one worker's part of a checkpoint. All workers may do so at once."""
     variables = folder / VARIABLES
     variables.mkdir(parents=True, exist_ok=True)
     tensors: dict[str, StoredTensor] = {}
-    held: dict[str, NDArray[np.float32]] = {}
+    held: dict[str, NDArray[Any]] = {}
     files = 0
 
     def file_name() -> str:
@@ -46,7 +48,7 @@ def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> None:
 
     for name, shape, box, values in pieces:
         key = f"{name}@{','.join(map(str, box.start))}"
-        held[key] = np.ascontiguousarray(values, np.float32)
+        held[key] = narrowed(values, dtype, name)
         _add(tensors, name, StoredTensor(shape, (StoredPiece(file_name(), key, box, zlib.crc32(held[key].data)),)))
         if sum(array.nbytes for array in held.values()) >= _FILE_BYTES:
             flush()
@@ -120,9 +122,10 @@ class NativeCheckpoint:
         path = self.folder / VARIABLES / piece.file
         try:
             with safe_open(path, framework="numpy") as file:
-                values: NDArray[np.float32] = file.get_tensor(piece.key)
+                values: NDArray[Any] = file.get_tensor(piece.key)
         except (OSError, SafetensorError, TypeError, ValueError) as error:
             raise InputError(f"{path} is missing or damaged: {error}.") from None
-        if values.dtype != np.float32 or values.shape != piece.box.shape or zlib.crc32(values.data) != piece.crc32:
+        fits = values.dtype.str in STORAGE.values() and values.shape == piece.box.shape
+        if not fits or zlib.crc32(values.data) != piece.crc32:
             raise InputError(f"{path} is damaged: {piece.key} does not match its checksum.")
-        return values
+        return widened(values)

@@ -29,7 +29,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise InputError(f"{folder} already exists. Name a new folder, or pass --overwrite to replace it.")
     for name in names:
         if name not in _MODEL_FILES:
-            raise InputError(f"--overwrite would delete {folder / name}, which convert does not write. Move it away.")
+            raise InputError(f"--overwrite would delete {folder / name}, which is no part of a model. Move it away.")
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from gpt_static.interchange.renaming import Exported
 from gpt_static.model.family import Family
 
 
-def write(folder: Path, config: Family, weights: TensorSource) -> Sequence[str]:
+def write(folder: Path, config: Family, weights: TensorSource, dtype: str) -> Sequence[str]:
     """Returns a note on each thing that is written in another form."""
     config, weights, notes = config.as_hugging_face_has_it(weights)
     exported = Exported(weights, config.hugging_face_names(), config)
-    write_json(folder / "config.json", config.hugging_face_config() | {"dtype": "float32"})
-    write_safetensors(folder / "model.safetensors", exported.shapes, exported.bands, "pt")
+    write_json(folder / "config.json", config.hugging_face_config() | {"dtype": dtype})
+    write_safetensors(folder / "model.safetensors", exported.shapes, exported.bands, "pt", dtype)
     return notes

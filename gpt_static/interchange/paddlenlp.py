@@ -23,12 +23,12 @@ def names_of(tensors: Mapping[str, Stored], config: Family) -> Names:
     return min(config.paddlenlp_names(), key=missing)
 
 
-def write(folder: Path, config: Family, weights: TensorSource, safetensors: bool) -> None:
+def write(folder: Path, config: Family, weights: TensorSource, safetensors: bool, dtype: str) -> None:
     names = config.paddlenlp_names()[0]
-    write_json(folder / "config.json", config.paddlenlp_config())
+    write_json(folder / "config.json", config.paddlenlp_config() | {"dtype": dtype})
     # PaddleNLP reports the head as newly initialized unless the file repeats the embedding.
     exported = Exported(weights, names, config, copies=[copy for copy, _ in names.tied[:1]])
     if safetensors:
-        write_safetensors(folder / "model.safetensors", exported.shapes, exported.bands, "np")
+        write_safetensors(folder / "model.safetensors", exported.shapes, exported.bands, "np", dtype)
     else:
-        write_pickle(folder / "model_state.pdparams", exported.shapes, exported.bands)
+        write_pickle(folder / "model_state.pdparams", exported.shapes, exported.bands, dtype)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from gpt_static.checkpoint.dtypes import STORAGE, narrowed
 from gpt_static.errors import InputError
 from gpt_static.interchange.files.safetensors_file import Bands
 from gpt_static.interchange.files.stored import Span, Stored
@@ -188,17 +189,18 @@ def _literal(value: object) -> bytes:
     return stream.getvalue()[2:-1]
 
 
-def write_pickle(path: Path, shapes: Mapping[str, tuple[int, ...]], values: Bands) -> None:
-    """A dict of fp32 arrays, under the module name that both NumPy 1 and 2 load."""
+def write_pickle(path: Path, shapes: Mapping[str, tuple[int, ...]], values: Bands, dtype: str = "float32") -> None:
+    """A dict of arrays, under the module name that both NumPy 1 and 2 load."""
+    storage = np.dtype(STORAGE[dtype])
     empty = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\n" + _literal((0,)) + _literal(b"b")
     empty += pickle.TUPLE3 + pickle.REDUCE
     with path.open("wb") as stream:
         stream.write(pickle.PROTO + b"\x04" + pickle.EMPTY_DICT)
         for name, shape in shapes.items():
             stream.write(_literal(name) + empty + pickle.MARK)
-            stream.writelines(map(_literal, (1, shape, np.dtype("<f4"), False)))
-            stream.write(pickle.BINBYTES8 + (4 * math.prod(shape)).to_bytes(8, "little"))
+            stream.writelines(map(_literal, (1, shape, storage, False)))
+            stream.write(pickle.BINBYTES8 + (storage.itemsize * math.prod(shape)).to_bytes(8, "little"))
             for band in values(name):
-                stream.write(np.ascontiguousarray(band, "<f4").data)
+                stream.write(narrowed(band, dtype, name).data)
             stream.write(pickle.TUPLE + pickle.BUILD + pickle.SETITEM)
         stream.write(pickle.STOP)

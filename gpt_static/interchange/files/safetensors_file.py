@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from gpt_static.checkpoint.dtypes import STORAGE, narrowed
 from gpt_static.errors import InputError
 from gpt_static.interchange.files.stored import Span, Stored
 
@@ -34,16 +35,20 @@ def read_safetensors(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def write_safetensors(path: Path, shapes: Mapping[str, tuple[int, ...]], values: Bands, framework: str) -> None:
+def write_safetensors(
+    path: Path, shapes: Mapping[str, tuple[int, ...]], values: Bands, framework: str, dtype: str = "float32"
+) -> None:
+    # PaddleNLP reads through NumPy, and so takes bfloat16 only as its bits.
+    code = {"float32": "F32", "float16": "F16", "bfloat16": "U16" if framework == "np" else "BF16"}[dtype]
     header: dict[str, object] = {"__metadata__": {"format": framework}}
     end = 0
     for name, shape in shapes.items():
-        start, end = end, end + 4 * math.prod(shape)
-        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": (start, end)}
+        start, end = end, end + np.dtype(STORAGE[dtype]).itemsize * math.prod(shape)
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as stream:
         stream.write(len(text).to_bytes(8, "little") + text)
         for name in shapes:
             for band in values(name):
-                stream.write(np.ascontiguousarray(band, "<f4").data)
+                stream.write(narrowed(band, dtype, name).data)

@@ -1,19 +1,16 @@
 """A tensor in another toolkit's file: where its bytes lie. Nothing is read, or mapped, before it is asked for."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt_static.checkpoint.dtypes import STORAGE, widened
 from gpt_static.errors import InputError
 
-# NumPy has no bfloat16, so Paddle keeps its bits as uint16. ml_dtypes has one, but takes 0.7 s to import and
-# widens hardly faster than a shift.
-STORAGE: Mapping[str, str] = MappingProxyType({"float32": "<f4", "float16": "<f2", "bfloat16": "<u2"})
 _BAND_VALUES = 1 << 22
 
 
@@ -68,11 +65,7 @@ class Stored:
             values = self.span.read(0, self.shape[0] * row).view(storage).reshape(self.shape, order="F")[first:last]
         else:
             values = self.span.read(first * row, (last - first) * row).view(storage)
-        values = values.reshape(last - first, *self.shape[1:])
-        if self.dtype == "bfloat16":
-            widened: NDArray[np.float32] = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-            return widened
-        return values.astype(np.float32, copy=False)
+        return widened(values.reshape(last - first, *self.shape[1:]))
 
     def equals(self, other: "Stored") -> bool:
         return self.shape == other.shape and all(
