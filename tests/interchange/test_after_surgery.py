@@ -24,7 +24,7 @@ def test_a_grown_model_learns_its_new_tokens_and_positions(family, dtype, tmp_pa
     (tmp_path / "text").write_text(f"{line}\n" * 100)
     text = {"input_path": tmp_path / "text", "doc_separator": "line", "append_eos": True}
     gpt_static.prepare(**text, output_prefix=tmp_path / "ids", model_name=str(tmp_path / "grown"))
-    schedule = {"max_steps": 120, "decay_steps": 120, "save_steps": 110, "eval_freq": 120, "micro_batch_size": 12}
+    schedule = {"max_steps": 80, "decay_steps": 80, "save_steps": 70, "eval_freq": 80, "micro_batch_size": 12}
     run = space.train(model_name_or_path=tmp_path / "grown", input_dir=tmp_path / "ids", max_seq_len=32, **schedule)
     gpt_static.average_checkpoints(run.folder.glob("model_*"), tmp_path / "mean", dtype=dtype)
     assert gpt_static.load(tmp_path / "mean").generate("<|user|>0", max_new_tokens=30) == line[9:]

@@ -1,4 +1,4 @@
-"""Peak resident memory of converting safetensors to safetensors, against three times the largest tensor plus 300 MB."""
+"""Peak resident memory of converting, growing and averaging, against three times the largest tensor plus 300 MB."""
 
 import argparse
 import math
@@ -11,22 +11,15 @@ from pathlib import Path
 
 from gpt_static.interchange.origin import open_pretrained
 
-CONVERT = """
-import pathlib, sys
-from gpt_static.config.convert import ConvertConfig
-from gpt_static.interchange.conversion import convert
-convert(ConvertConfig(sys.argv[1], pathlib.Path(sys.argv[2]), sys.argv[3], weights_format="safetensors"))
-"""
 
-
-def measure(source: str, destination: Path, to: str) -> tuple[float, float]:
+def measure(*arguments: object) -> tuple[float, float]:
     """Megabytes, mapped pages included, and seconds."""
-    command = [sys.executable, "-c", CONVERT, source, str(destination), to]
+    command = [sys.executable, "-m", "gpt_static", *map(str, arguments), "--weights_format", "safetensors"]
     started = time.perf_counter()
-    process = subprocess.Popen(command)
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"Converting {source} failed.")
+        sys.exit(f"This failed: {' '.join(command)}")
     return usage.ru_maxrss * 1024 / 1e6, time.perf_counter() - started
 
 
@@ -39,11 +32,18 @@ def main() -> None:
     print("| From | To | Peak MB | Limit MB | Seconds |\n|---|---|---|---|---|")
     peaks = []
     with tempfile.TemporaryDirectory() as scratch:
-        source, kind = str(origin.folder), origin.format
-        for to in ("native", "paddlenlp", "hf"):
-            peak, seconds = measure(source, Path(scratch, to), to)
+        native, paddlenlp, hf, grown, mean = (Path(scratch, name) for name in "abcde")
+        longer = 2 * origin.config.max_position_embeddings
+        growth = "--add_special_tokens", "<|new|>", "--max_position_embeddings", longer, "--dtype", "bfloat16"
+        for kind, to, arguments in (
+            (origin.format, "native", ("convert", origin.folder, native)),
+            ("native", "paddlenlp", ("convert", native, paddlenlp, "--to", "paddlenlp")),
+            ("paddlenlp", "hf", ("convert", paddlenlp, hf, "--to", "hf")),
+            ("native", "hf, grown, bfloat16", ("convert", native, grown, "--to", "hf", *growth)),
+            ("all three", "their mean, native", ("average", native, paddlenlp, hf, "--output_dir", mean)),
+        ):
+            peak, seconds = measure(*arguments)
             print(f"| {kind} | {to} | {peak:.0f} | {limit:.0f} | {seconds:.1f} |", flush=True)
-            source, kind = str(Path(scratch, to)), to
             peaks.append(peak)
     sys.exit(max(peaks) > limit)
 
