@@ -72,7 +72,7 @@ def _axes_of(config: Family, key: str, size: int) -> Iterator[tuple[str, int]]:
     """The tensors' axes that follow a size of the config, a row for each."""
     growth = size - getattr(config, key)
     before: Mapping[str, tuple[int, ...]] = config.build().shapes
-    after = replace(config, **{key: size}).build().shapes  # type: ignore[arg-type]
+    after = replace(config, **{key: size}).build().shapes
     for name in {**before, **after}:
         was, shape = before.get(name, ()), after.get(name, ())
         if len(was) != len(shape) or any(b - a not in (0, growth) for a, b in zip(was, shape, strict=True)):
