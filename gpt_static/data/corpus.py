@@ -1,6 +1,7 @@
 """Finding and opening the dataset that --input_dir names."""
 
 import contextlib
+import hashlib
 import os
 
 import numpy as np
@@ -8,7 +9,9 @@ import numpy as np
 from gpt_static.data.batches import check_id_range
 from gpt_static.data.formats import dataset
 from gpt_static.data.formats.metadata import Metadata
-from gpt_static.data.splits import Splits, split_store
+from gpt_static.data.packing import PackedSamples
+from gpt_static.data.samples import Samples
+from gpt_static.data.splits import Splits, split_conversations, split_store
 from gpt_static.data.store import Ids, TokenStore
 from gpt_static.errors import InputError
 
@@ -28,8 +31,8 @@ class Corpus:
         self.vocab_size = self.tokenizer.vocab_size if self.tokenizer else None
         self.eos_id = self.tokenizer.eos_id if self.tokenizer else None
         self.store = store
-        self.is_chat = False
-        self._largest_id = metadata.largest_id if metadata else None
+        self.is_chat = bool(metadata and metadata.chat_mask)
+        self.largest_id = metadata.largest_id if metadata else None
         if self.tokens == 0:
             raise InputError(f"The dataset {prefix} holds no tokens. Prepare it again from text that is not empty.")
         if metadata and metadata.fingerprint != self.fingerprint:
@@ -37,23 +40,35 @@ class Corpus:
                 f"The ids of {prefix} are not those that its index was written for: a file was replaced or damaged. "
                 "Copy both files again, or prepare the text again."
             )
+        if store.mask:  # The same ids under another mask, or packed in another way, are other samples.
+            described = f"{self.fingerprint} {store.mask.fingerprint()} {'packed' if self.is_chat else 'cut'}"
+            self.fingerprint = hashlib.sha256(described.encode()).hexdigest()[:32]
 
     @property
     def ids(self) -> Ids:
         """Every token, in stored order."""
         return self.store.ids[self.store.bounds[0] : self.store.bounds[-1]]
 
+    @property
+    def trained(self) -> Ids | None:
+        """For each of `ids`, 0 if no loss is taken on it. None if the dataset has no loss mask."""
+        return self.store.trained
+
+    def samples(self, seq_len: int, seed: int = 0) -> Samples:
+        """The whole dataset's marked windows. The first `samples_per_epoch`, which may be 0, go through it once."""
+        return (PackedSamples if self.is_chat else Samples)(self.store, seq_len, seed)
+
     def check_ids(self, vocab_size: int) -> None:
         """Refuse ids past the model's vocabulary. A huge file is only sampled; `make_batch` catches the rest."""
         source = f"The dataset {self.prefix}"
-        if self._largest_id is not None:
-            check_id_range(np.array([self._largest_id]), vocab_size, source)
+        if self.largest_id is not None:
+            check_id_range(np.array([self.largest_id]), vocab_size, source)
         else:
             extremes = [(block.min(), block.max()) for block in self.store.blocks(_CHECKED_BLOCKS)]
             check_id_range(np.array(extremes), vocab_size, source)
 
     def split(self, weights: tuple[float, float, float], seq_len: int, seed: int) -> Splits:
-        return split_store(self.store, weights, seq_len, seed)
+        return (split_conversations if self.is_chat else split_store)(self.store, weights, seq_len, seed)
 
 
 def open_corpus(input_dir: str) -> Corpus:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt_static.data import _index
+from gpt_static.data.batches import UNTRAINED
 from gpt_static.data.store import TokenStore
 
 
@@ -20,6 +21,9 @@ class _Epoch:
 class Samples:
     """Windows of `seq_len + 1` tokens. Sample i depends on the data, `seq_len`, the seed and i, and nothing else."""
 
+    too_long = 0
+    """Documents that are left out, because they may not be cut and no window holds them."""
+
     def __init__(self, store: TokenStore, seq_len: int, seed: int) -> None:
         self.tokens = store.tokens
         self.documents = store.documents
@@ -30,7 +34,7 @@ class Samples:
         self._latest: _Epoch | None = None
 
     def windows(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        """[n] sample numbers, each 0 or more, to [n, seq_len + 1] ids."""
+        """[n] sample numbers, each 0 or more, to [n, seq_len + 1] ids, with their marks."""
         # A step leaves the caches cold, and each NumPy call then costs more than a small batch's copying.
         epochs = sorted({index // self.samples_per_epoch for index in indices.tolist()})
         if epochs and epochs[0] < 0:
@@ -50,7 +54,10 @@ class Samples:
             latest = self._latest = None  # Frees the old index before the new one is built.
             order = _index.shuffled(self.documents, self._key("documents", epoch))
             latest = self._latest = _Epoch(epoch, _index.Stream(self._store.bounds, order), self._key("samples", epoch))
-        return latest.stream.samples(self._store.ids, indices, self._seq_len, latest.sample_key)
+        windows = latest.stream.samples(self._store.ids, indices, self._seq_len, latest.sample_key)
+        if (trained := self._store.trained) is not None:
+            windows |= (latest.stream.samples(trained, indices, self._seq_len, latest.sample_key) == 0) * UNTRAINED
+        return windows
 
     def _key(self, purpose: str, epoch: int) -> int:
         return int.from_bytes(hashlib.sha256(f"{purpose} {self._seed} {epoch}".encode()).digest()[:8], "little")

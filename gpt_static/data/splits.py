@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
+
+from gpt_static.data.packing import PackedSamples
 from gpt_static.data.samples import Samples
 from gpt_static.data.store import TokenStore
 from gpt_static.errors import InputError
@@ -28,11 +31,48 @@ def cut_points(weights: tuple[float, float, float], size: int) -> list[int]:
     return [max(point, 0) for point in accumulate(counts, initial=0)]
 
 
-def split_store(store: TokenStore, weights: tuple[float, float, float], seq_len: int, seed: int) -> Splits:
-    """Cut at documents or, where that leaves a wanted part without a sample, at token positions."""
+def _checked_flag(weights: tuple[float, float, float]) -> str:
     flag = "--split " + ",".join(f"{weight:g}" for weight in weights)
     if min(weights) < 0 or not 0 < sum(weights) < float("inf"):
         raise InputError(f"{flag} needs finite weights of 0 or more, and one above 0.")
+    return flag
+
+
+def split_conversations(store: TokenStore, weights: tuple[float, float, float], seq_len: int, seed: int) -> Splits:
+    """Cut between conversations, at places that do not depend on `seq_len`. Each wanted part gets at least one."""
+    flag = _checked_flag(weights)
+    counts = [end - begin for begin, end in pairwise(cut_points(weights, store.documents))]
+    for i, weight in enumerate(weights):
+        if weight > 0 and counts[i] == 0 and max(counts) > 1:
+            counts[counts.index(max(counts))] -= 1
+            counts[i] = 1
+    spans = pairwise(accumulate(counts, initial=0))
+    parts = [PackedSamples(store.document_range(*span), seq_len, seed) for span in spans]
+    too_long, longest = sum(part.too_long for part in parts), int(np.diff(store.bounds).max())
+    raising = f"--max_seq_len {longest - 1} would hold them all"
+    if too_long == store.documents:
+        raise InputError(f"All {too_long:,} conversations are too long for --max_seq_len {seq_len}. {raising}.")
+    for name, weight, part in zip(_PARTS, weights, parts, strict=True):
+        if weight > 0 and not part.documents:
+            raise InputError(
+                f"{flag} gives the {name} part none of the dataset's {store.documents:,} conversation(s)"
+                f"{f' that fits --max_seq_len {seq_len}' if part.too_long else ''}. Raise that part's weight, set it "
+                "to 0 to turn the part off, or use more conversations."
+            )
+    filled = sum(part.tokens for part in parts) / sum(part.samples_per_epoch for part in parts) / (seq_len + 1)
+    notes = [f"{store.documents - too_long:,} conversation(s) are packed whole, and fill {filled:.1%} of the samples."]
+    if too_long:
+        notes.append(
+            f"{too_long:,} of {store.documents:,} conversations are too long for --max_seq_len {seq_len}, and are "
+            f"left out. {raising}."
+        )
+    train, valid, test = (part if weight > 0 else None for weight, part in zip(weights, parts, strict=True))
+    return Splits(train, valid, test, tuple(notes))
+
+
+def split_store(store: TokenStore, weights: tuple[float, float, float], seq_len: int, seed: int) -> Splits:
+    """Cut at documents or, where that leaves a wanted part without a sample, at token positions."""
+    flag = _checked_flag(weights)
 
     def first_too_small(parts: list[TokenStore]) -> int | None:
         return next((i for i, part in enumerate(parts) if weights[i] > 0 and part.tokens <= seq_len), None)

@@ -27,15 +27,24 @@ class TokenStore:
 
     source: Ids | MappedIds
     bounds: NDArray[np.int64]
+    mask: "TokenStore | None" = None
+    """The whole dataset's loss mask, with a byte in the place of each id."""
 
     @property
     def ids(self) -> Ids:
         return self.source.array() if isinstance(self.source, MappedIds) else self.source
 
+    @property
+    def trained(self) -> Ids | None:
+        """For each of `ids`, 0 if no loss is taken on it. None if there is no mask."""
+        return self.mask.ids if self.mask else None
+
     def release(self) -> None:
         """Keep no file open between reads, here or in any range of this store."""
         if isinstance(self.source, MappedIds):
             self.source.release()
+        if self.mask:
+            self.mask.release()
 
     @property
     def documents(self) -> int:
@@ -46,12 +55,12 @@ class TokenStore:
         return int(self.bounds[-1] - self.bounds[0])
 
     def document_range(self, begin: int, end: int) -> "TokenStore":
-        return TokenStore(self.source, self.bounds[begin : end + 1])
+        return TokenStore(self.source, self.bounds[begin : end + 1], self.mask)
 
     def token_range(self, begin: int, end: int) -> "TokenStore":
         """`ids[begin:end]`, with the documents at its edges cut short."""
         inside = self.bounds[np.searchsorted(self.bounds, begin, "right") : np.searchsorted(self.bounds, end)]
-        return TokenStore(self.source, np.concatenate(([begin], inside, [end])))
+        return TokenStore(self.source, np.concatenate(([begin], inside, [end])), self.mask)
 
     def blocks(self, at_most: int) -> Iterator[Ids]:
         """All the ids in blocks or, if that takes more than `at_most`, blocks spread evenly from first to last."""

@@ -12,7 +12,7 @@ from gpt_static.tokenizer.spec import SPEC_FILE
 # What systems, dataset exports and `prepare` itself leave beside the data.
 _COMPANION = re.compile(
     r"(readme|licen[sc]e)(\.(md|txt|rst))?|_success|_(common_)?metadata|dataset_infos?\.json|thumbs\.db|desktop\.ini"
-    r"|.*(_ids\.np[yz]|_idx\.npz|\.bin|\.idx|\.meta\.npz)",
+    r"|.*(_ids\.np[yz]|_idx\.npz|\.bin|\.idx|\.lsm|\.meta\.npz)",
     re.IGNORECASE,
 )
 

@@ -45,9 +45,9 @@ def test_metadata_version_1_still_opens(ours):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda record: record.update(version=2), "version 2.*Upgrade"),
+        (lambda record: record.update(version=3), "version 3.*Upgrade"),
         (lambda record: record.pop("largest_id"), "damaged metadata"),
-        (lambda record: record.update(version=2, tokenizer=[]), "version 2.*Upgrade"),
+        (lambda record: record.update(version=3, tokenizer=[]), "version 3.*Upgrade"),
         (lambda record: record["tokenizer"].update(vocab_size="many"), r"damaged metadata.*tokenizer\.vocab_size"),
         (lambda record: record["tokenizer"].update(files=["sentencepiece.model"]), "sentencepiece.model' is missing"),
         (lambda record: record["tokenizer"].update(files=["config.json"]), "not a tokenizer's file"),

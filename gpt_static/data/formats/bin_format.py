@@ -67,8 +67,6 @@ def read(prefix: str) -> tuple[TokenStore, Metadata | None]:
             )
         ids = MappedIds(ids_path, index.dtype, 0, int(bounds[-1])) if size else np.empty(0, index.dtype)
         store = TokenStore(ids, bounds)
-    if os.path.exists(prefix + ".lsm"):
-        raise InputError(f"{prefix}.lsm is a loss mask, which is not supported. Move it away to train on every token.")
     if index.dtype.kind == "f":
         _check_whole_numbers(store, ids_path)
     return store, _read_metadata(metadata_path, store) if os.path.lexists(metadata_path) else None
@@ -143,7 +141,9 @@ def _read_metadata(path: Path, store: TokenStore) -> Metadata:
     return metadata
 
 
-def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, layout: str) -> None:
+def write(
+    prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, layout: str, mask: IO[bytes] | None = None
+) -> None:
     """Stream documents, each a list of sentences, to disk. Existing files stay until all new ones are complete."""
     ids_path, index_path, metadata_path = paths_of(prefix)
     write_index = _write_mmap if layout == "mmap" else _write_lazy
@@ -153,7 +153,7 @@ def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, la
         atomic_file(ids_path) as ids_file,
         atomic_file(metadata_path) as metadata_file,
     ):
-        written = token_files.write_ids(ids_file, documents, tokenizer)
+        written = token_files.write_ids(ids_file, documents, tokenizer, mask)
         write_index(index_file, written, token_files.id_type(tokenizer))
         index_file.flush()
         np.savez(metadata_file, **written.metadata)

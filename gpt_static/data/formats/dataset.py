@@ -1,18 +1,28 @@
 """Every token format behind one face. A dataset is named by the prefix that its files share."""
 
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal, NamedTuple
 
-from gpt_static.data.formats import bin_format, legacy_format, npy_format
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.data.formats import bin_format, legacy_format, loss_mask, npy_format
 from gpt_static.data.formats.metadata import Metadata
 from gpt_static.data.formats.token_files import Documents
-from gpt_static.data.store import TokenStore
+from gpt_static.data.store import Ids, TokenStore
 from gpt_static.errors import InputError
+from gpt_static.files import atomic_file
 from gpt_static.tokenizer.spec import TokenizerSpec
 
 DataImpl = Literal["npy", "mmap", "lazy"]
 SUFFIXES: tuple[str, ...] = (*npy_format.SUFFIXES, *bin_format.SUFFIXES, *legacy_format.SUFFIXES)
+
+
+class Conversation(NamedTuple):
+    ids: Ids
+    trained: NDArray[np.bool_]
 
 
 def read(prefix: str) -> tuple[TokenStore, Metadata | None]:
@@ -28,7 +38,8 @@ def read(prefix: str) -> tuple[TokenStore, Metadata | None]:
     for path, (other, _) in found[1:]:
         if other.fingerprint() != store.fingerprint():
             raise InputError(f"{first_path} and {path} share a prefix but hold different tokens. Rename one dataset.")
-    return store, next((metadata for _, (_, metadata) in found if metadata), None)
+    metadata = next((metadata for _, (_, metadata) in found if metadata), None)
+    return loss_mask.attach(prefix, store, metadata), metadata
 
 
 def format_of(prefix: str) -> str:
@@ -52,6 +63,27 @@ def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, da
 
     A prefix that another format uses is refused before the first document is asked for.
     """
+    _write(prefix, documents, tokenizer, data_impl, None)
+    loss_mask.path_of(prefix).unlink(missing_ok=True)  # It belonged to the dataset that was replaced.
+
+
+def write_chat(
+    prefix: str, conversations: Iterable[Conversation], tokenizer: TokenizerSpec, data_impl: DataImpl
+) -> None:
+    """As `write`, with a document for each conversation, and the loss mask beside them."""
+    with atomic_file(loss_mask.path_of(prefix)) as mask:
+
+        def documents() -> Iterator[list[Ids]]:
+            for ids, trained in conversations:
+                mask.write(trained.tobytes())
+                yield [ids]
+
+        _write(prefix, documents(), tokenizer, data_impl, mask)
+
+
+def _write(
+    prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, data_impl: DataImpl, mask: IO[bytes] | None
+) -> None:
     own = paths_of(prefix, data_impl)
     if others := [path for path in _existing(prefix, SUFFIXES) if path not in own]:
         raise InputError(
@@ -59,9 +91,9 @@ def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, da
             "Choose another --output_prefix, or delete that dataset first."
         )
     if data_impl == "npy":
-        npy_format.write(prefix, documents, tokenizer)
+        npy_format.write(prefix, documents, tokenizer, mask)
     else:
-        bin_format.write(prefix, documents, tokenizer, data_impl)
+        bin_format.write(prefix, documents, tokenizer, data_impl, mask)
 
 
 def _existing(prefix: str, suffixes: tuple[str, ...]) -> list[Path]:

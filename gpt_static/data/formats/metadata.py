@@ -9,14 +9,20 @@ import msgspec
 from gpt_static.errors import InputError
 from gpt_static.tokenizer.spec import TokenizerRecord, TokenizerSpec, Versioned
 
-VERSION = 1
+VERSION = 2
+"""Only chat data has this one, so that releases which would ignore its mask refuse it. Other data has 1."""
 KEY = "gpt_static"
 
 
-class _Record(Versioned):
+class _Record(Versioned, omit_defaults=True):
     tokenizer: TokenizerRecord | None
     largest_id: int
     fingerprint: str
+    chat_mask: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.version >= 2) != bool(self.chat_mask):
+            raise ValueError("chat_mask belongs to version 2, which needs it")
 
 
 @dataclass(frozen=True)
@@ -24,11 +30,14 @@ class Metadata:
     tokenizer: TokenizerSpec | None
     largest_id: int
     fingerprint: str
+    chat_mask: str | None = None
+    """The fingerprint of the loss mask, if the documents are conversations."""
 
     def to_pieces(self) -> dict[str, bytes]:
         """A JSON record under `KEY`, and each of the tokenizer's files under `KEY.NAME`."""
         tokenizer = self.tokenizer.to_record() if self.tokenizer else None
-        record = msgspec.to_builtins(_Record(VERSION, tokenizer, self.largest_id, self.fingerprint))
+        version = VERSION if self.chat_mask else 1
+        record = msgspec.to_builtins(_Record(version, tokenizer, self.largest_id, self.fingerprint, self.chat_mask))
         files = self.tokenizer.files if self.tokenizer else {}
         return {KEY: json.dumps(record).encode()} | {f"{KEY}.{name}": content for name, content in files.items()}
 
@@ -43,7 +52,7 @@ class Metadata:
                 tokenizer = None
                 if record.tokenizer is not None:
                     tokenizer = TokenizerSpec.from_record(record.tokenizer, lambda name: pieces[f"{KEY}.{name}"])
-                return cls(tokenizer, record.largest_id, record.fingerprint)
+                return cls(tokenizer, record.largest_id, record.fingerprint, record.chat_mask)
         except (KeyError, ValueError, RecursionError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"{source} has damaged metadata ({cause}). Prepare the text again.") from None

@@ -44,13 +44,13 @@ def read(prefix: str) -> tuple[TokenStore, Metadata | None]:
     return store, token_files.metadata_in(arrays, index_path) if ours else None
 
 
-def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None) -> None:
+def write(prefix: str, documents: Documents, tokenizer: TokenizerSpec | None, mask: IO[bytes] | None = None) -> None:
     """Stream documents, each a list of sentences, to disk. Existing files stay until both new ones are complete."""
     ids_path, index_path = paths_of(prefix)
     dtype = token_files.id_type(tokenizer)
     with atomic_file(index_path) as index_file, atomic_file(ids_path) as ids_file:
         _write_header(ids_file, dtype, 0)
-        written = token_files.write_ids(ids_file, documents, tokenizer)
+        written = token_files.write_ids(ids_file, documents, tokenizer, mask)
         # NumPy pads the header so that a longer shape fits in the same space.
         _write_header(ids_file, dtype, int(written.offsets[-1]))
         np.savez(index_file, lens=written.lens, docs=written.docs, **written.metadata)

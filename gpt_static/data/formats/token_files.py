@@ -123,8 +123,13 @@ class Written:
     metadata: dict[str, Any]
 
 
-def write_ids(stream: IO[bytes], documents: Documents, tokenizer: TokenizerSpec | None) -> Written:
-    """Append the ids of documents, each a list of sentences, to a file that is open for reading too."""
+def write_ids(
+    stream: IO[bytes], documents: Documents, tokenizer: TokenizerSpec | None, mask: IO[bytes] | None = None
+) -> Written:
+    """Append the ids of documents, each a list of sentences, to a file that is open for reading too.
+
+    For chat data, `mask` is the file that holds their loss mask once `documents` is used up.
+    """
     dtype, start = id_type(tokenizer), stream.tell()
     lens, docs = array("i"), array("q", [0])
     waiting: list[Ids] = []
@@ -167,7 +172,11 @@ def write_ids(stream: IO[bytes], documents: Documents, tokenizer: TokenizerSpec 
         raise InputError("The input holds no tokens. Name files that hold text.")
     stream.flush()
     store = TokenStore(cast(Ids, _Unmapped(stream, dtype, start, int(offsets[-1]))), offsets[np.asarray(docs)])
-    pieces = Metadata(tokenizer, largest_id, store.fingerprint()).to_pieces()
+    chat_mask = None
+    if mask:
+        mask.flush()
+        chat_mask = TokenStore(cast(Ids, _Unmapped(mask, np.dtype("u1"), 0, store.tokens)), store.bounds).fingerprint()
+    pieces = Metadata(tokenizer, largest_id, store.fingerprint(), chat_mask).to_pieces()
     metadata = {name: np.frombuffer(piece, np.uint8) for name, piece in pieces.items()}
     return Written(np.asarray(lens), offsets, np.asarray(docs), metadata)
 

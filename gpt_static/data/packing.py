@@ -1,0 +1,84 @@
+"""Samples that hold whole conversations, side by side."""
+
+from bisect import bisect_left, insort
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.data import _index
+from gpt_static.data.batches import BEGINS, UNTRAINED
+from gpt_static.data.samples import Samples
+from gpt_static.data.store import TokenStore
+
+
+def pack(lengths: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
+    """The bin of each length, longest first, by best fit. Resumed runs rely on the result, so it may never change.
+
+    Bins that are filled alike are handled as one run, so the loop's work follows the number of distinct lengths.
+    """
+    runs: list[tuple[int, int, int]] = []  # Room left, first bin, bins.
+    placed, opened = [np.empty(0, np.int64)], 0
+    sizes, counts = np.unique(lengths, return_counts=True)
+    for size, left in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        while left:
+            if (place := bisect_left(runs, (size,))) < len(runs):
+                room, first, bins = runs.pop(place)
+            else:
+                room, first, bins = capacity, opened, max(1, left // (capacity // size))
+                opened += bins
+            each = min(room // size, left)
+            used = min(bins, left // each)
+            placed.append(np.arange(first, first + used).repeat(each))
+            left -= used * each
+            if room > each * size:
+                insort(runs, (room - each * size, first, used))
+            if used < bins:
+                insort(runs, (room, first + used, bins - used))
+    return np.concatenate(placed)
+
+
+class PackedSamples(Samples):
+    """Marked windows, in which each conversation that fits comes once an epoch.
+
+    Lengths are packed once, so all epochs have as many samples. Each deals the conversations of a length anew.
+    """
+
+    def __init__(self, store: TokenStore, seq_len: int, seed: int) -> None:
+        super().__init__(store, seq_len, seed)
+        lengths = np.diff(store.bounds)
+        self._fitting = np.flatnonzero((lengths > 0) & (lengths <= seq_len + 1))
+        self._lengths = lengths[self._fitting]
+        self.too_long = int(np.count_nonzero(lengths > seq_len + 1))
+        self.tokens, self.documents = int(self._lengths.sum()), len(self._fitting)
+        self._bins = pack(self._lengths, seq_len + 1)
+        self.samples_per_epoch = int(self._bins.max(initial=-1)) + 1
+        self._dealt: tuple[int, NDArray[np.int64]] | None = None
+
+    @cached_property
+    def _firsts(self) -> NDArray[np.int64]:
+        return np.concatenate(([0], np.bincount(self._bins).cumsum()))
+
+    def _members(self, epoch: int) -> NDArray[np.int64]:
+        """The conversations, bin after bin."""
+        if (dealt := self._dealt) is None or dealt[0] != epoch:
+            order = _index.shuffled(self.documents, self._key("documents", epoch))
+            longest_first = order[np.argsort(-self._lengths[order], kind="stable")]
+            dealt = self._dealt = epoch, self._fitting[longest_first[np.argsort(self._bins, kind="stable")]]
+        return dealt[1]
+
+    def _windows_in(self, epoch: int, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        store, members, count = self._store, self._members(epoch), self.samples_per_epoch
+        ids, trained = store.ids, store.trained
+        windows = np.full((len(indices), self._seq_len + 1), UNTRAINED, np.int64)
+        chosen = _index.permute(indices % count, count, self._key("samples", epoch))
+        for window, number in zip(windows, chosen, strict=True):
+            held = members[self._firsts[number] : self._firsts[number + 1]]
+            lengths = store.bounds[held + 1] - store.bounds[held]
+            starts = np.concatenate(([0], lengths.cumsum()))
+            places = (store.bounds[held] - starts[:-1]).repeat(lengths) + np.arange(starts[-1])
+            window[: starts[-1]] = ids[places]
+            if trained is not None:
+                window[: starts[-1]] |= (trained[places] == 0) * UNTRAINED
+            window[starts[starts < len(window)]] |= BEGINS  # The padding is a sequence too.
+        return windows
