@@ -21,6 +21,8 @@ def run(flags: dict[str, Any]) -> None:
         result = prepare(config, progress)
     dropped = f" Empty documents dropped: {result.empty_documents:,}." if result.empty_documents else ""
     print(f"Wrote {_counts(result.documents, result.tokens)} to {' and '.join(map(str, result.paths))}.{dropped}")
+    if config.chat:
+        print(f"Tokens to train on: {result.trained_tokens:,}. The longest conversation has {result.longest:,}.")
     if config.skip_bad_lines:
         first = f" The first was {result.first_skipped}" if result.first_skipped else ""
         print(f"Bad lines skipped: {result.skipped_lines:,}.{first}")

@@ -51,6 +51,16 @@ class GenerateConfig:
     """Generating text."""
 
     name_or_path: str = option(positional="MODEL", help=MODEL_HELP)
-    prompt: str | None = option(None, help="The text to continue. By default, the model begins a new document.")
+    prompt: str | None = option(
+        None, help="The text to continue, or with --chat to answer. By default, the model begins a new document."
+    )
+    chat: bool = option(
+        False, help="Answer through the chat template: --prompt, or else each line of input in one conversation."
+    )
+    system: str | None = option(None, help="With --chat, the system message.")
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     model: LoadingOptions = field(default_factory=LoadingOptions)
+
+    def __post_init__(self) -> None:
+        if self.system is not None and not self.chat:
+            raise InputError("--system is a message of a conversation. Pass --chat, or drop it.")

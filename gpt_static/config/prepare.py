@@ -31,10 +31,21 @@ class PrepareConfig:
         below=1 << 24,
         help="Train a BPE of this many tokens on the input, use it, and save it in X_tokenizer.",
     )
+    add_special_tokens: tuple[str, ...] = option(
+        (), help="Tokens to add to the tokenizer, which is stored with the data. `convert` adds them to a model."
+    )
+    chat: bool = option(
+        False, help="Read conversations, as `messages` or as `prompt` and `completion`. Only the answers are trained."
+    )
+    chat_template: str | None = option(
+        None, help="A Jinja file, or `chatml` for the built-in one. By default, the tokenizer's own.", path=True
+    )
     data_format: Literal["auto", "JSON", "text"] = option(
         "auto", help="JSON or plain text; auto goes by each file's extension and beginning."
     )
-    json_key: str = option("text", help="The key or Parquet column that holds the text, or a list of ids.")
+    json_key: str = option(
+        "text", help="The key or Parquet column that holds the text, a list of ids or, with --chat, messages."
+    )
     skip_bad_lines: bool = option(False, help="Leave out and count the bad lines of JSON and rows of Parquet.")
     doc_separator: Literal["file", "line", "blank"] = option(
         "file", help="What ends a document in plain text: the file's end, each line, or a blank line."
@@ -63,6 +74,9 @@ class PrepareConfig:
             raise InputError("Missing --model_name, such as gpt2-en or bytes. Or pass --train_tokenizer SIZE.")
         if not self.has_tokenizer and self.append_eos:
             raise InputError("--append_eos needs the end-of-text id. Name the tokenizer of the ids with --model_name.")
+        if not self.has_tokenizer and self.add_special_tokens:
+            raise InputError("--add_special_tokens extends a tokenizer. Name it with --model_name.")
+        self._check_chat()
         if os.path.basename(self.output_prefix) in ("", ".", ".."):
             example = os.path.join(self.output_prefix, "corpus")
             raise InputError(f"--output_prefix {self.output_prefix!r} must end in a file's name, as {example} does.")
@@ -70,3 +84,14 @@ class PrepareConfig:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
             raise InputError(f"--encoding {self.encoding} is unknown. Try utf-8, gb18030 or cp1252.") from None
+
+    def _check_chat(self) -> None:
+        if not self.chat:
+            if self.chat_template is not None:
+                raise InputError("--chat_template is for conversations. Pass --chat, or drop it.")
+            return
+        if self.model_name is None:
+            raise InputError("--chat needs the model's tokenizer. Name it with --model_name, not --train_tokenizer.")
+        for name in ("append_eos", "split_sentences", "doc_separator"):
+            if getattr(self, name) != getattr(PrepareConfig, name):
+                raise InputError(f"--{name} is for text: with --chat, the template gives a document its form. Drop it.")

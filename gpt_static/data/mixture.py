@@ -13,7 +13,7 @@ from fractions import Fraction
 from gpt_static.data.blend import Blend
 from gpt_static.data.corpus import Corpus, check_dataset_count, find_prefixes, open_corpus
 from gpt_static.errors import InputError
-from gpt_static.tokenizer.identity import check_alike
+from gpt_static.tokenizer.identity import check_alike, widest
 from gpt_static.tokenizer.spec import TokenizerSpec
 
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?", re.ASCII)
@@ -38,8 +38,7 @@ class Mixture:
         self.documents = sum(corpus.documents for corpus in corpora.values())
         self.tokens = sum(corpus.tokens for corpus in corpora.values())
         self._weights = weights
-        known = [(name, corpus.tokenizer) for name, corpus in corpora.items() if corpus.tokenizer]
-        self.tokenizer = known[0][1] if known else None
+        self.tokenizer = widest(corpus.tokenizer for corpus in corpora.values() if corpus.tokenizer)
         self.eos_id = self.tokenizer.eos_id if self.tokenizer else None
         self.warnings: tuple[str, ...] = ()
 

@@ -1,11 +1,15 @@
 """Describe datasets, read every id, and show samples as training will see them."""
 
+from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt_static.config.inspect import InspectConfig
 from gpt_static.config.train import parse_split
+from gpt_static.data.batches import BEGINS, MARKS, UNTRAINED
 from gpt_static.data.blend import Blend
 from gpt_static.data.corpus import Corpus
 from gpt_static.data.formats import dataset
@@ -15,26 +19,29 @@ from gpt_static.tokenizer.loading import load_tokenizer, restore_tokenizer
 
 _PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
 _BLOCK = 1 << 24
+_LEGEND = "In samples with a loss mask, ⟦this⟧ is trained and ¦ parts conversations. Padding is not shown."
 
 
 def describe_datasets(input_dir: str, config: InspectConfig) -> dict[str, Any]:
     mixture = open_mixture(input_dir, config.blend)
-    each = {name: _describe(corpus) for name, corpus in mixture.corpora.items()}
+    each = {name: _describe(corpus, config.max_seq_len) for name, corpus in mixture.corpora.items()}
     problems = [problem for facts in each.values() for problem in facts.pop("problems")]
     facts: dict[str, Any] = {"kind": "dataset", "documents": mixture.documents, "tokens": mixture.tokens}
     facts |= next(iter(each.values())) if len(each) == 1 else {"fingerprint": mixture.fingerprint, "datasets": each}
     if not problems:
         try:
-            train = mixture.split(parse_split(config.split), config.max_seq_len, config.seed).train
+            splits = mixture.split(parse_split(config.split), config.max_seq_len, config.seed)
+            if any(corpus.trained is not None for corpus in mixture.corpora.values()):
+                facts["notes"] = [*splits.notes, *[_LEGEND] * bool(config.samples)]
             if config.samples:
-                facts["samples"] = _samples(train, mixture, config)
+                facts["samples"] = _samples(splits.train, mixture, config)
         except InputError as error:
             facts["no_samples"] = str(error)
             problems.append(str(error))
     return facts | {"problems": problems}
 
 
-def _describe(corpus: Corpus) -> dict[str, Any]:
+def _describe(corpus: Corpus, seq_len: int) -> dict[str, Any]:
     lengths, ids = np.diff(corpus.store.bounds), corpus.ids
     blocks = (ids[start : start + _BLOCK] for start in range(0, len(ids), _BLOCK))
     extremes = np.array([(int(block.min()), int(block.max())) for block in blocks], object)
@@ -52,6 +59,10 @@ def _describe(corpus: Corpus) -> dict[str, Any]:
         "eos_id": corpus.eos_id,
         "fingerprint": corpus.fingerprint,
     }
+    if (trained := corpus.trained) is not None:
+        facts |= {"chat": corpus.is_chat, "trained_tokens": int(np.count_nonzero(trained))}
+    if corpus.is_chat:
+        facts["too_long"] = corpus.samples(seq_len).too_long
     outside = smallest < 0 or (corpus.vocab_size is not None and largest >= corpus.vocab_size)
     problem = f"{corpus.prefix} holds ids from {smallest} to {largest}, outside its vocabulary. Prepare it again."
     return facts | {"problems": [problem] * outside}
@@ -60,9 +71,26 @@ def _describe(corpus: Corpus) -> dict[str, Any]:
 def _samples(train: Blend | None, mixture: Mixture, config: InspectConfig) -> list[str]:
     """The first training samples: as text if a tokenizer is known, else as ids."""
     assert train is not None
-    rows = train.windows(np.arange(config.samples))[:, :-1].tolist()
+    decode: Callable[[list[int]], str] | None = None
     if config.tokenizer:
-        return list(map(load_tokenizer(config.tokenizer).decode, rows))
-    if mixture.tokenizer:
-        return list(map(restore_tokenizer(mixture.tokenizer).decode, rows))
-    return [" ".join(map(str, row)) for row in rows]
+        decode = load_tokenizer(config.tokenizer).decode
+    elif mixture.tokenizer:
+        decode = restore_tokenizer(mixture.tokenizer).decode
+    return [_shown(window, decode) for window in train.windows(np.arange(config.samples))]
+
+
+def _shown(window: NDArray[np.int64], decode: Callable[[list[int]], str] | None) -> str:
+    joint = "" if decode else " "
+    text = decode or (lambda ids: " ".join(map(str, ids)))
+
+    def marked(part: NDArray[np.int64]) -> str:
+        runs = groupby(part.tolist(), lambda token: not token & UNTRAINED)
+        pieces = ((trained, text([token & ~MARKS for token in run])) for trained, run in runs)
+        return joint.join(f"⟦{piece}⟧" if trained else piece for trained, piece in pieces)
+
+    if not (window & MARKS).any():
+        return text(window[:-1].tolist())
+    if not window[0] & BEGINS:
+        return marked(window[:-1])
+    parts = np.split(window, np.flatnonzero(window & BEGINS)[1:])
+    return f"{joint}¦{joint}".join(marked(part) for part in parts if not (part & UNTRAINED).all())

@@ -7,6 +7,7 @@ from typing import Any
 
 from gpt_static.files import atomic_file, read_json_object, write_json
 from gpt_static.model.family import Family
+from gpt_static.tokenizer.chat.template import end_of_turn_id
 from gpt_static.tokenizer.settings import special_ids
 from gpt_static.tokenizer.spec import TokenizerSpec
 
@@ -36,15 +37,29 @@ class Companions:
 def companions_of(config: Family, tokenizer: TokenizerSpec | None, source: Path | None) -> Companions:
     """`config` has the ids that it had in the folder `source`, whose generation settings are taken."""
     own = _with_own_ids(config, tokenizer) if tokenizer else config
+    end_of_turn = end_of_turn_id(tokenizer) if tokenizer else None
     if source is None or not (path := source / GENERATION_FILE).exists():
-        return Companions(own, tokenizer, None)
+        if end_of_turn is None:
+            return Companions(own, tokenizer, None)
+        ids = {key: getattr(own, key) for key in _KEYS if getattr(own, key) is not None}
+        return Companions(own, tokenizer, _as_file(_stopping_at(end_of_turn, ids, own)))
     settings = read_json_object(path)
     mended = dict(settings)
     for key in _KEYS:
         if tokenizer and _is_stale(key, _ids(settings.get(key)), config, own, tokenizer.vocab_size):
             mended[key] = getattr(own, key)
-    content = path.read_bytes() if mended == settings else json.dumps(mended, indent=2).encode() + b"\n"
-    return Companions(own, tokenizer, content)
+    if end_of_turn is not None:
+        mended = _stopping_at(end_of_turn, mended, own)
+    return Companions(own, tokenizer, path.read_bytes() if mended == settings else _as_file(mended))
+
+
+def _stopping_at(token: int, settings: dict[str, Any], config: Family) -> dict[str, Any]:
+    ends = _ids(settings.get("eos_token_id"))
+    return settings if token in ends else settings | {"eos_token_id": sorted({token, *(ends or config.end_ids)})}
+
+
+def _as_file(settings: dict[str, Any]) -> bytes:
+    return json.dumps(settings, indent=2).encode() + b"\n"
 
 
 def _with_own_ids(config: Family, tokenizer: TokenizerSpec) -> Family:

@@ -62,7 +62,7 @@ class Origin:
         except InputError as error:
             return (f"The model's own tokenizer is not checked. {error}",)
         uses = [(f"{flag} names", named), (f"the model {self.folder} has", own.spec)] if own else []
-        return check_alike(uses, "Drop the flag, or pass --allow_tokenizer_mismatch.", allow=allow)
+        return check_alike(uses, "Drop the flag, or pass --allow_tokenizer_mismatch.", allow=allow, exact=True)
 
 
 def open_model(name_or_path: str, registry: Registry = BUILT_IN) -> Origin:

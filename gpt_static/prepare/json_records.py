@@ -58,7 +58,7 @@ def _problem(error: Exception, where: str = "") -> str:
     return f"not valid JSON ({cause}{where}). Fix it; for plain text, pass --data_format text"
 
 
-def is_too_deep(record: dict[str, Any], ignored_key: str) -> bool:
+def is_too_deep(record: dict[str, Any], ignored_key: str | None) -> bool:
     level = [value for key, value in record.items() if key != ignored_key]
     for _ in range(MAX_NESTING):
         nested = [value for value in level if isinstance(value, (dict, list))]

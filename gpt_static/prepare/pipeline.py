@@ -1,22 +1,33 @@
 """From text files to token files."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+import shlex
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from gpt_static.config.prepare import PrepareConfig
-from gpt_static.data.formats import dataset
-from gpt_static.data.formats.token_files import Document
+from gpt_static.data.formats import dataset, loss_mask
 from gpt_static.errors import InputError, RunError
 from gpt_static.files import remove_abandoned
+from gpt_static.prepare.conversations import ConversationReader
 from gpt_static.prepare.encoder import Encoder
-from gpt_static.prepare.readers import DocumentReader, Source, find_sources, read_documents
+from gpt_static.prepare.readers import DocumentReader, RecordReader, Source, find_sources, read_documents
 from gpt_static.prepare.signals import unwinding_on_signals
-from gpt_static.tokenizer.loading import Tokenizer, load_tokenizer
-from gpt_static.tokenizer.spec import SPEC_FILE, TOKENIZER_FILES
+from gpt_static.tokenizer.chat.encoding import ChatEncoder
+from gpt_static.tokenizer.chat.template import (
+    CHATML_TOKENS,
+    read_template,
+    template_of,
+    with_end_of_turn,
+    with_template,
+)
+from gpt_static.tokenizer.extension import add_special_tokens
+from gpt_static.tokenizer.loading import Tokenizer, load_tokenizer, restore_tokenizer
+from gpt_static.tokenizer.spec import SPEC_FILE, TOKENIZER_FILES, TokenizerSpec
 from gpt_static.tokenizer.training import train_tokenizer
 
 
@@ -31,55 +42,96 @@ class PrepareResult:
     skipped_lines: int = 0
     first_skipped: str | None = None
     tokenizer_folder: Path | None = None
+    trained_tokens: int | None = None
+    """This and `longest` are for conversations."""
+    longest: int | None = None
 
 
 Progress = Callable[[int, int], None]
+T = TypeVar("T")
 
 
 def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareResult:
     """Tokenize the input into a dataset. `progress` gets the counts of documents and tokens after each document."""
     prefix = os.path.expanduser(config.output_prefix)
-    paths = dataset.paths_of(prefix, config.data_impl)
+    paths, mask = dataset.paths_of(prefix, config.data_impl), loss_mask.path_of(prefix)
     trained = Path(f"{prefix}_tokenizer") if config.train_tokenizer else None
-    outputs = [*paths, *([trained / "tokenizer.json", trained / SPEC_FILE] if trained else [])]
+    outputs = [*paths, mask, *([trained / "tokenizer.json", trained / SPEC_FILE] if trained else [])]
     _clear_up_after_kills(prefix)
     sources = find_sources(config)
     _refuse_existing(outputs, config)
     if trained and os.path.lexists(trained) and not os.path.isdir(trained):
         raise InputError(f"{trained} is in the way of the new tokenizer's folder. Choose another --output_prefix.")
     tokenizer = _train(sources, config) if trained else _load(config)
-    reader = DocumentReader(config, tokenizer.vocab_size) if tokenizer else DocumentReader(config)
-    encoder = Encoder(config, tokenizer)
+    if tokenizer and config.add_special_tokens:
+        tokenizer = restore_tokenizer(add_special_tokens(tokenizer.spec, config.add_special_tokens))
 
-    def documents() -> Iterator[Document]:
-        with closing(encoder.encode(reader.read(sources))) as encoded:
-            for sentences in encoded:
-                yield sentences
+    def watched(
+        documents: Generator[T, None, None], reader: RecordReader, counter: Encoder | ConversationReader
+    ) -> Iterator[T]:
+        with closing(documents):
+            for document in documents:
+                yield document
                 if progress:
-                    progress(encoder.documents, encoder.tokens)
-        if encoder.documents == 0:
+                    progress(counter.documents, counter.tokens)
+        if counter.documents == 0:
             hint = f"Bad lines were skipped, first {reader.first_skipped}" if reader.skipped_lines else None
+            wanted = "conversations" if config.chat else "text"
             raise InputError(
-                f"--input_path {' '.join(config.input_path)} holds no text. {hint or 'Name files that do.'}"
+                f"--input_path {' '.join(config.input_path)} holds no {wanted}. {hint or 'Name files that do.'}"
             )
         _refuse_existing(outputs, config)  # Hours may have passed since the first check.
 
-    folder = paths[0].parent
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with unwinding_on_signals():
-            dataset.write(prefix, documents(), tokenizer.spec if tokenizer else None, config.data_impl)
-            if trained and tokenizer:
-                tokenizer.spec.save(trained)
-    except OSError as error:
-        kind = RunError if os.path.isdir(folder) and os.access(folder, os.W_OK) else InputError
-        raise kind(f"Cannot write to --output_prefix {prefix}: {error.strerror}. Choose another place.") from None
+    if config.chat:
+        assert tokenizer
+        spec, name = _with_template(tokenizer.spec, config.chat_template)
+        with closing(ChatEncoder(spec, name)) as chat, _writing(prefix):
+            talks = ConversationReader(config, chat)
+            conversations = watched(talks.read(sources), talks, talks)
+            dataset.write_chat(prefix, conversations, with_end_of_turn(spec, chat.end), config.data_impl)
+        skipped, sizes = (talks.skipped_lines, talks.first_skipped), (talks.trained_tokens, talks.longest)
+        return PrepareResult(talks.documents, talks.tokens, 0, (*paths, mask), *skipped, None, *sizes)
+
+    reader = DocumentReader(config, tokenizer.vocab_size) if tokenizer else DocumentReader(config)
+    encoder = Encoder(config, tokenizer)
+    with _writing(prefix):
+        documents = watched(encoder.encode(reader.read(sources)), reader, encoder)
+        dataset.write(prefix, documents, tokenizer.spec if tokenizer else None, config.data_impl)
+        if trained and tokenizer:
+            tokenizer.spec.save(trained)
     counts = encoder.documents, encoder.tokens, encoder.empty_documents
     return PrepareResult(*counts, paths, reader.skipped_lines, reader.first_skipped, trained)
 
 
+@contextmanager
+def _writing(prefix: str) -> Iterator[None]:
+    folder = Path(prefix).parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with unwinding_on_signals():
+            yield
+    except OSError as error:
+        kind = RunError if os.path.isdir(folder) and os.access(folder, os.W_OK) else InputError
+        raise kind(f"Cannot write to --output_prefix {prefix}: {error.strerror}. Choose another place.") from None
+
+
+def _with_template(spec: TokenizerSpec, flag: str | None) -> tuple[TokenizerSpec, str]:
+    """The tokenizer with the template to apply, and what messages call that."""
+    adding = f"--add_special_tokens {shlex.join(CHATML_TOKENS)}"
+    if flag is None:
+        if not template_of(spec):
+            raise InputError(
+                f"--chat needs a chat template, and the tokenizer {spec.name} has none. Name a Jinja file with "
+                f"--chat_template, or pass --chat_template chatml {adding}."
+            )
+        return spec, f"the chat template of {spec.name}"
+    if flag == "chatml" and spec.kind != "cpm" and add_special_tokens(spec, CHATML_TOKENS) is not spec:
+        raise InputError(f"--chat_template chatml needs tokens that the tokenizer {spec.name} lacks. Pass {adding}.")
+    return with_template(spec, read_template(flag)), f"--chat_template {flag}"
+
+
 def _clear_up_after_kills(prefix: str) -> None:
-    paths = (*dataset.paths_of(prefix, "npy"), *dataset.paths_of(prefix, "mmap"))
+    paths = (*dataset.paths_of(prefix, "npy"), *dataset.paths_of(prefix, "mmap"), loss_mask.path_of(prefix))
     remove_abandoned(paths[0].parent, [path.name for path in paths])
     remove_abandoned(Path(f"{prefix}_tokenizer"), [SPEC_FILE, *TOKENIZER_FILES])
 

@@ -44,8 +44,10 @@ def find_sources(config: PrepareConfig) -> list[Source]:
     sources = []
     for path in list_files(config.input_path):
         with open_file(path) as member:
-            sources.append(Source(path, _format_of(member, config)))
+            sources.append(Source(path, format_of(member, config)))
     formats = {source.data_format for source in sources}
+    if config.chat and (plain := [source.path for source in sources if source.data_format == "text"]):
+        raise InputError(f"{plain[0]} is plain text, but --chat reads JSON or Parquet. Prepare it without --chat.")
     if formats == {"text"} and config.json_key != PrepareConfig.json_key:
         raise InputError(
             "--json_key is for JSON and Parquet, but the input is plain text. Drop it, or pass --data_format JSON."
@@ -57,7 +59,7 @@ def find_sources(config: PrepareConfig) -> list[Source]:
     return sources
 
 
-def _format_of(member: Member, config: PrepareConfig) -> str:
+def format_of(member: Member, config: PrepareConfig) -> str:
     if member.is_tar:
         return "tar"
     if member.head.startswith(b"PAR1\x15") or member.name.lower().endswith(".parquet"):
@@ -85,13 +87,43 @@ def read_documents(source: Source, config: PrepareConfig) -> Generator[str, None
         yield document
 
 
-class DocumentReader:
-    """Reads stripped texts and lists of ids below `vocab_size`, and counts the lines that it was asked to skip."""
+class RecordReader:
+    """Reads JSON and Parquet, and counts the lines that it was asked to skip."""
 
-    def __init__(self, config: PrepareConfig, vocab_size: int = 1 << 31) -> None:
+    def __init__(self, config: PrepareConfig) -> None:
         self.skipped_lines = 0
         self.first_skipped: str | None = None
         self._config = config
+
+    def _records(self, member: Member, data_format: str, *columns: str) -> Iterator[tuple[int, Any, bool]]:
+        """Each record, after its number, and whether its strings are known to be Unicode."""
+        if data_format == "parquet":
+            return ((*numbered, False) for numbered in parquet_records(member, *columns))
+        member, encoding = with_blank_limit(member), self._config.encoding
+        if _SPREAD_START.match(text_file.beginning_of(member, encoding)):
+            blocks = text_file.blocks_of(member, encoding)
+            spread = json_records.spread_records(blocks, member.name, text_file.MAX_RECORD_CHARACTERS)
+            return ((*numbered, False) for numbered in spread)
+        lines = text_file.lines_for_json(member, encoding)
+        return json_records.line_records(lines, lambda line, number: text_file.decoded(line, member, number))
+
+    @staticmethod
+    def _where(member: Member, data_format: str, number: int) -> str:
+        return f"{member.name}, {'row' if data_format == 'parquet' else 'line'} {number}"
+
+    def _reject(self, where: str, error: InputError) -> None:
+        problem = f"{where}: {error}."
+        if not self._config.skip_bad_lines:
+            raise InputError(f"{problem} `prepare --skip_bad_lines` leaves such lines out.") from None
+        self.skipped_lines += 1
+        self.first_skipped = self.first_skipped or problem
+
+
+class DocumentReader(RecordReader):
+    """Reads stripped texts, and lists of ids below `vocab_size`."""
+
+    def __init__(self, config: PrepareConfig, vocab_size: int = 1 << 31) -> None:
+        super().__init__(config)
         self._vocab_size = vocab_size
 
     def read(self, sources: Iterable[Source]) -> Generator[Document, None, None]:
@@ -102,33 +134,16 @@ class DocumentReader:
 
     def _read_member(self, member: Member) -> Iterator[Document]:
         config = self._config
-        data_format = _format_of(member, config)
-        if data_format != "parquet":
-            member = with_blank_limit(member)
-        if data_format == "text":
+        if (data_format := format_of(member, config)) == "text":
             if not config.has_tokenizer:
                 raise InputError(f"{member.name} is plain text, which needs a tokenizer. Pass --model_name.")
-            yield from _plain_texts(member, config)
+            yield from _plain_texts(with_blank_limit(member), config)
             return
-        records: Iterator[tuple[int, Any, bool]]
-        if data_format == "parquet":
-            records = ((*numbered, False) for numbered in parquet_records(member, config.json_key))
-        elif _SPREAD_START.match(text_file.beginning_of(member, config.encoding)):
-            blocks = text_file.blocks_of(member, config.encoding)
-            spread = json_records.spread_records(blocks, member.name, text_file.MAX_RECORD_CHARACTERS)
-            records = ((*numbered, False) for numbered in spread)
-        else:
-            lines = text_file.lines_for_json(member, config.encoding)
-            records = json_records.line_records(lines, lambda line, number: text_file.decoded(line, member, number))
-        for number, record, is_unicode in records:
+        for number, record, is_unicode in self._records(member, data_format, config.json_key):
             try:
                 yield self._document(record, is_unicode)
             except InputError as error:
-                problem = f"{member.name}, {'row' if data_format == 'parquet' else 'line'} {number}: {error}."
-                if not config.skip_bad_lines:
-                    raise InputError(f"{problem} `prepare --skip_bad_lines` leaves such lines out.") from None
-                self.skipped_lines += 1
-                self.first_skipped = self.first_skipped or problem
+                self._reject(self._where(member, data_format, number), error)
 
     def _document(self, record: Any, is_unicode: bool) -> Document:
         key = self._config.json_key
@@ -137,6 +152,8 @@ class DocumentReader:
                 raise InputError(record.problem)
             raise InputError(f'this is JSON, but not an object. Write each document as {{"{key}": ...}}')
         if key not in record:
+            if "messages" in record or record.keys() >= {"prompt", "completion"}:
+                raise InputError(f"no key {key!r}, but a conversation. Pass --chat, or name a key with --json_key")
             raise InputError(f"no key {key!r} among {str(list(record))[:200]}. Name the text's key with --json_key")
         if len(record) > 1 and json_records.is_too_deep(record, key):
             raise InputError(json_records.TOO_DEEP)

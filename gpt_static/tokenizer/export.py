@@ -44,13 +44,13 @@ def export_tokenizer(spec: TokenizerSpec, folder: Path, toolkit: Literal["paddle
 
 
 def completed(spec: TokenizerSpec, other: TokenizerSpec) -> TokenizerSpec:
-    """`spec`, with the chat templates and settings that only `other`, which gives the same ids, has."""
+    """`spec`, with the chat templates and settings that only `other`, whose ids mean the same in it, has."""
     with reading(f"{spec.name} or {other.name}"):
         own, theirs = settings_of(spec.files), settings_of(other.files)
     has_template = bool(own.get("chat_template")) or any(map(is_template, spec.files))
     files = {name: content for name, content in other.files.items() if is_template(name) and not has_template}
     # The list of added tokens would overrule those of `spec`, which are the same.
-    unwanted = {"eos_token", "added_tokens_decoder", "chat_template" if has_template else ""}
+    unwanted = {"eos_token", "added_tokens_decoder", *(("chat_template", "eot_token") if has_template else ())}
     if new := {key: value for key, value in theirs.items() if own.get(key) is None and key not in unwanted}:
         files[SETTINGS_FILE] = json.dumps(own | new, indent=1).encode()
     return replace(spec, files={**spec.files, **files})

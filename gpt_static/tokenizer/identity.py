@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -15,36 +16,80 @@ Use = tuple[str, TokenizerSpec]
 """Words such as "The dataset X was made with", and the tokenizer that ends them."""
 
 
+@dataclass(frozen=True)
+class _Parts:
+    """What turns text into ids. `whole` has the flags of the tokens that are matched before all else, by id."""
+
+    ids: dict[str, int]
+    rules: str
+    whole: dict[int | None, list[str]]
+    digest: str
+
+
 def identity(spec: TokenizerSpec) -> str:
     """A digest of what turns text into ids. It is worked out from the files, and may change between releases."""
     if spec.kind == "cpm":
         return _digest(spec.files.get(CPM_FILE, b""))
+    return _parts_of(spec).digest
+
+
+def _parts_of(spec: TokenizerSpec) -> _Parts:
     if spec.kind not in ("bytes", "huggingface"):
         raise InputError(f"The tokenizer {spec.name} is of the unknown kind {spec.kind!r}. Upgrade gpt-static.")
     files = {"tokenizer.json": bytes_as_json()} if spec.kind == "bytes" else spec.files
     with reading(spec.name):
-        return _identity(tuple((name, files[name]) for name in (*JSON_FILES, ADDED_FILE) if name in files), spec.eos_id)
+        return _parts(tuple((name, files[name]) for name in (*JSON_FILES, ADDED_FILE) if name in files), spec.eos_id)
 
 
 def are_alike(one: TokenizerSpec, other: TokenizerSpec) -> bool:
     return (one.kind, one.files) == (other.kind, other.files) or identity(one) == identity(other)
 
 
-def check_alike(uses: Iterable[Use], fix: str, *, allow: bool, ends: bool = False) -> tuple[str, ...]:
-    """Refuse the first that is unlike the first of all, or with `allow` return a warning.
+def covers(wider: TokenizerSpec, other: TokenizerSpec) -> bool:
+    """Whether the ids of `other` mean the same in `wider`, which is alike or has only added tokens to it."""
+    if are_alike(wider, other):
+        return True
+    if "cpm" in (wider.kind, other.kind):
+        return False
+    new, old = _parts_of(wider), _parts_of(other)
+    return (
+        new.rules == old.rules
+        and new.ids.items() >= old.ids.items()
+        and all(new.whole.get(index) == flags for index, flags in old.whole.items())
+        and all(new.ids[token] in new.whole for token in new.ids.keys() - old.ids.keys())
+    )
 
-    With `ends`, they must also end a text with the same id.
+
+def widest(specs: Iterable[TokenizerSpec]) -> TokenizerSpec | None:
+    """The first, or the one that adds most tokens to it."""
+    found = None
+    for spec in specs:
+        found = spec if found is None or _adds_to(spec, found) else found
+    return found
+
+
+def _adds_to(spec: TokenizerSpec, other: TokenizerSpec) -> bool:
+    return not are_alike(spec, other) and covers(spec, other)
+
+
+def check_alike(
+    uses: Iterable[Use], fix: str, *, allow: bool, ends: bool = False, exact: bool = False
+) -> tuple[str, ...]:
+    """Refuse the first that is unlike those before it, or with `allow` return a warning.
+
+    With `ends`, they must also end a text with the same id. Unless `exact`, one may add tokens to another.
     """
-    first = None
+    first, agree = None, are_alike if exact else covers
     for use in uses:
         first = first or use
-        if not are_alike(first[1], use[1]):
+        if not (agree(first[1], use[1]) or agree(use[1], first[1])):
             message = f"{_shown(first)}, but {_shown(use)}, which gives other ids."
         elif ends and first[1].eos_id != use[1].eos_id:
             message = (
                 f"{_shown(first)}, but {_shown(use)}, which ends a text with {use[1].eos_id}, not {first[1].eos_id}."
             )
         else:
+            first = use if _adds_to(use[1], first[1]) else first
             continue
         if allow:
             return (message,)
@@ -62,7 +107,7 @@ def _digest(content: bytes) -> str:
 
 
 @lru_cache(maxsize=8)
-def _identity(files: tuple[tuple[str, bytes], ...], eos_id: int | None) -> str:
+def _parts(files: tuple[tuple[str, bytes], ...], eos_id: int | None) -> _Parts:
     import tokenizers
 
     description = with_added_tokens(dict(files)).decode("utf-8-sig")
@@ -81,7 +126,9 @@ def _identity(files: tuple[tuple[str, bytes], ...], eos_id: int | None) -> str:
     # Exports name end-of-text as a special token, also where the source did not.
     whole: dict[int | None, list[str]] = {} if eos_id is None else {eos_id: []}
     whole |= {ids[token["content"]]: [f for f in flags if token.get(f)] for token in content.get("added_tokens") or ()}
-    return _digest(json.dumps([ids, _set_options(model), steps, whole], sort_keys=True).encode())
+    rules = [_set_options(model), steps]
+    digest = _digest(json.dumps([ids, *rules, whole], sort_keys=True).encode())
+    return _Parts(ids, _digest(json.dumps(rules, sort_keys=True).encode()), whole, digest)
 
 
 def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:

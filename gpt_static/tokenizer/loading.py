@@ -83,9 +83,11 @@ class ByteTokenizer(Tokenizer):
 class HuggingFaceTokenizer(Tokenizer):
     """Whatever a tokenizer.json describes, with the tokens that the files beside it add."""
 
-    def __init__(self, name: str, files: Mapping[str, bytes], rows: int | None = None) -> None:
+    def __init__(self, name: str, files: Mapping[str, bytes], rows: int | None = None, literal: bool = False) -> None:
+        """With `literal`, the spelling of a special token is encoded as any other text."""
         import tokenizers
 
+        self._literal = literal
         try:
             self._compiled = tokenizers.Tokenizer.from_str(with_added_tokens(files, rows).decode("utf-8-sig")).compile()
             vocabulary = self._compiled.get_vocab()
@@ -100,6 +102,11 @@ class HuggingFaceTokenizer(Tokenizer):
         plain = self.encode("a")
         return [*takewhile(lambda token: token not in plain, map(int, framed))] if plain else []
 
+    def id_of(self, token: str) -> int:
+        index = self._compiled.token_to_id(token)
+        assert index is not None
+        return index
+
     def encode_batch(self, texts: list[str], threads: int | None = None) -> list[Ids]:
         import tokenizers
 
@@ -107,7 +114,9 @@ class HuggingFaceTokenizer(Tokenizer):
         before = tokenizers.get_max_threads()
         tokenizers.set_max_threads(threads or before)
         try:
-            encodings = self._compiled.encode_batch([*texts], add_special_tokens=False, padding=None, truncation=None)
+            encodings = self._compiled.encode_batch(
+                [*texts], add_special_tokens=False, encode_special_tokens=self._literal, padding=None, truncation=None
+            )
         except Exception as error:
             raise InputError(f"The tokenizer {self.spec.name} cannot encode this text: {error}.") from None
         finally:

@@ -1,5 +1,7 @@
 """The tokenizer that a run's checkpoints carry, once all that meet in the run are found alike."""
 
+import json
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,17 +10,21 @@ from gpt_static.config.train import FileOptions, TrainConfig
 from gpt_static.data.mixture import Mixture
 from gpt_static.errors import InputError
 from gpt_static.interchange.origin import Origin
+from gpt_static.tokenizer.chat.template import end_of_turn, template_of, with_chat_of
 from gpt_static.tokenizer.export import completed
-from gpt_static.tokenizer.identity import Use, are_alike, check_alike
+from gpt_static.tokenizer.identity import Use, are_alike, check_alike, covers, widest
 from gpt_static.tokenizer.loading import load_tokenizer
-from gpt_static.tokenizer.settings import special_ids
+from gpt_static.tokenizer.settings import description_of, special_ids, vocabulary_of
 from gpt_static.tokenizer.spec import TokenizerSpec
 
 _FIX = "Prepare the text with the model's tokenizer, and name no other; or pass --allow_tokenizer_mismatch."
 
 
 def choose_tokenizer(config: TrainConfig, data: Mixture, origin: Origin) -> tuple[TokenizerSpec | None, list[str]]:
-    """The one that the flag names, or else the dataset's, or else the model's; and the warnings."""
+    """The one that the flag names, or else the dataset's, or else the model's; and the warnings.
+
+    One that adds tokens to the others goes before them, and the chat data's template before any other.
+    """
     uses: list[Use] = []
     warnings = list(data.warnings)
     if name := config.model.tokenizer_name_or_path:
@@ -41,10 +47,53 @@ def choose_tokenizer(config: TrainConfig, data: Mixture, origin: Origin) -> tupl
     warnings += check_alike(uses, _FIX, allow=config.model.allow_tokenizer_mismatch)
     if not uses:
         return None, warnings
-    chosen = uses[0][1]
-    for _, other in uses[1:]:
-        chosen = completed(chosen, other) if are_alike(chosen, other) else chosen
+    warnings += _check_rows(config, data, origin, own.spec if own else None)
+    chosen = widest(spec for _, spec in uses)
+    assert chosen
+    for _, other in uses:
+        chosen = completed(chosen, other) if other is not chosen and covers(chosen, other) else chosen
+    chats = {name: corpus.tokenizer for name, corpus in data.corpora.items() if corpus.is_chat and corpus.tokenizer}
+    warnings += _check_templates(chats, config.model.allow_tokenizer_mismatch)
+    # Plain text does not change how a model was taught to chat.
+    taught = [] if name else [spec for _, spec in reversed(uses) if end_of_turn(spec) and covers(chosen, spec)]
+    for source in [*chats.values(), *taught][:1]:
+        chosen = with_chat_of(chosen, source) if covers(chosen, source) else chosen
     return chosen, warnings
+
+
+def _check_rows(config: TrainConfig, data: Mixture, origin: Origin, own: TokenizerSpec | None) -> list[str]:
+    """Refuse data with added tokens that the model has no rows for. Warn if its rows were made for none."""
+    tokenizer, rows, model = data.tokenizer, origin.config.vocab_size, config.model.model_name_or_path
+    if tokenizer is None or tokenizer.kind != "huggingface":
+        return []
+    extends = own is not None and covers(tokenizer, own) and not are_alike(tokenizer, own)
+    if not extends and all((corpus.largest_id or 0) < rows for corpus in data.corpora.values()):
+        return []
+    ids = vocabulary_of(json.loads(description_of(tokenizer)))
+    known = min(own.vocab_size, rows) if own else rows
+    new = sorted((token for token, index in ids.items() if index >= known), key=ids.__getitem__)
+    if not new or not special_ids(tokenizer)[1].issuperset(ids[token] for token in new):
+        return []
+    command = f"`gpt-static convert {shlex.quote(model)} NEW --add_special_tokens {shlex.join(new)}`"
+    if tokenizer.vocab_size <= rows:
+        spare = f"The data's added tokens take rows that {model} has spare. {command} would start them near the mean."
+        return [spare] if origin.weights else []
+    fix = f"Add them with {command}, and train from NEW"
+    raise InputError(
+        f"The data's tokenizer has {tokenizer.vocab_size:,} tokens with those that were added, but the model's "
+        f"vocabulary has {rows:,}. {fix if origin.weights else 'Raise vocab_size in its config.json'}."
+    )
+
+
+def _check_templates(chats: dict[str, TokenizerSpec], allow: bool) -> list[str]:
+    templates = {template_of(spec): name for name, spec in reversed(chats.items())}
+    if len(templates) < 2:
+        return []
+    one, other, *_ = (name for name in chats if name in templates.values())
+    message = f"{one} and {other} were prepared with different chat templates, and a model carries only the first."
+    if allow:
+        return [message]
+    raise InputError(f"{message} Prepare them with one --chat_template, or pass --allow_tokenizer_mismatch.")
 
 
 def _named(name: str, data: Mixture, rows: int) -> TokenizerSpec:

@@ -84,7 +84,7 @@ def test_conversations_that_are_too_long_are_reported_and_never_cut(tmp_path):
     assert "2 of 7 conversations are too long for --max_seq_len 8" in splits.notes[1] and "29" in splits.notes[1]
     with pytest.raises(InputError, match="All 7 conversations are too long"):
         corpus.split((1, 0, 0), 2, 0)
-    with pytest.raises(InputError, match="validation part none .* that fits"):
+    with pytest.raises(InputError, match=r"validation part none .* that fits"):
         corpus.split((1, 1, 5), 8, 0)
 
 

@@ -1,0 +1,1 @@
+"""From conversations to ids, through a tokenizer's chat template."""

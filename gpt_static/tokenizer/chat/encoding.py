@@ -1,0 +1,179 @@
+"""Conversations as ids. Only the template can write a special token: in a message, its spelling stays text.
+
+While the template runs, a number stands for each such spelling in a message. The template's own special tokens then get
+aliases, and the text goes to a tokenizer that knows the aliases and takes the real spellings for text.
+"""
+
+import json
+import re
+import secrets
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.errors import InputError
+from gpt_static.tokenizer.chat.sandbox import Sandbox
+from gpt_static.tokenizer.chat.template import MAX_TEMPLATE_BYTES, template_of
+from gpt_static.tokenizer.chat.turns import Messages, Span, any_of
+from gpt_static.tokenizer.loading import HuggingFaceTokenizer
+from gpt_static.tokenizer.settings import description_of, reading, settings_of, spelling, vocabulary_of
+from gpt_static.tokenizer.spec import Ids, TokenizerSpec
+
+MAX_CONVERSATION_CHARACTERS = 1 << 24
+_CHARACTERS_AT_ONCE = 1 << 21
+_PLAIN = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A conversation as the sandbox takes it. `trained` are the places of the messages to train on."""
+
+    line: str
+    trained: frozenset[int]
+
+
+@dataclass(frozen=True, eq=False)
+class _Rendered:
+    """`texts` are the conversation and then, for each answer, what leads from the last special token up to it.
+
+    `answers` has, for each, how many special tokens come before its start and before its end.
+    """
+
+    texts: list[str]
+    answers: list[Span]
+
+
+Encoded = tuple[Ids, NDArray[np.bool_]]
+
+
+class ChatEncoder:
+    """Applies the template of a tokenizer that has one. It must be closed."""
+
+    def __init__(self, spec: TokenizerSpec, name: str) -> None:
+        """`name` is the template's, for messages."""
+        if spec.kind == "cpm":
+            raise InputError(f"--chat needs special tokens, and the SentencePiece tokenizer {spec.name} matches none.")
+        template = template_of(spec)
+        assert template
+        if len(template) > MAX_TEMPLATE_BYTES:
+            raise InputError(f"Cannot use {name}: it is over {MAX_TEMPLATE_BYTES:,} bytes, the limit. Shorten it.")
+        description = description_of(spec)
+        with reading(spec.name):
+            content, settings = json.loads(description), settings_of(spec.files)
+            ids = vocabulary_of(content)
+            added = {token["content"]: token for token in content.get("added_tokens") or ()}
+            variables = {key: spelling(value) for key, value in settings.items() if key.endswith("_token")}
+        variables = {key: value for key, value in variables.items() if isinstance(value, str)}
+        special = {token for token, flags in added.items() if flags.get("special")}
+        if end_of_text := next((token for token, index in ids.items() if index == spec.eos_id), None):
+            variables["eos_token"] = end_of_text
+            special.add(end_of_text)
+        self._sandbox = Sandbox(name, template, variables, sorted(special), sorted(added.keys() - special))
+        self.end, self.lead = self._sandbox.end, self._sandbox.lead
+        self.end_id = ids[self.end]
+        self._tokens = self._sandbox.special
+        self._special = any_of(self._tokens)
+        # Digits pass unchanged through `upper`, `tojson` and the like. No id depends on them.
+        self._secret = str(10**23 + secrets.randbelow(9 * 10**23))
+        self._numbers = {token: f"{self._secret}{place:08}" for place, token in enumerate(self._tokens)}
+        self._number = re.compile(self._secret + r"(\d{8})", re.ASCII)
+        self._aliases = {token: f"\ufdd0{self._secret[::-1]}{place:08}" for place, token in enumerate(self._tokens)}
+
+        kept = [flags | {"special": token in self._aliases} for token, flags in added.items()]
+        for place, (token, alias) in enumerate(self._aliases.items(), spec.vocab_size):
+            stripping = {flag: bool(added.get(token, {}).get(flag)) for flag in ("lstrip", "rstrip")}
+            kept.append({"id": place, "content": alias, **_PLAIN, **stripping})
+        files = {"tokenizer.json": json.dumps(content | {"added_tokens": kept}).encode()}
+        self._tokenizer = HuggingFaceTokenizer(spec.name, files, literal=True)
+        real, aliased = (
+            [ids[token] for token in self._aliases],
+            list(map(self._tokenizer.id_of, self._aliases.values())),
+        )
+        self._real = np.arange(self._tokenizer.vocab_size)
+        self._real[aliased] = real
+        self._is_alias, self._is_special = np.zeros((2, self._tokenizer.vocab_size), bool)
+        self._is_alias[aliased] = True
+        unknown = content["model"].get("unk_id", ids.get(content["model"].get("unk_token")))
+        self._is_special[[index for index in real if index != unknown]] = True
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def request(
+        self, messages: Messages, tools: Any = None, trained: Sequence[int] = (), prompting: bool = False
+    ) -> Request:
+        line = json.dumps([self._hidden(messages), self._hidden(tools), prompting], ensure_ascii=False, default=str)
+        if len(line) > MAX_CONVERSATION_CHARACTERS:
+            raise InputError(f"the conversation is over {MAX_CONVERSATION_CHARACTERS:,} characters. Split it")
+        try:
+            line.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"{line[error.start]!a} is half of a character (a lone surrogate). Remove it") from None
+        return Request(line, frozenset(trained))
+
+    def prompt(self, messages: Messages) -> list[int]:
+        """The ids that the assistant's next answer follows."""
+        (encoded,) = self.encode([self.request(messages, prompting=True)])
+        if isinstance(encoded, InputError):
+            raise encoded
+        ids: list[int] = encoded[0].tolist()
+        return ids
+
+    def encode(self, requests: Sequence[Request], threads: int | None = None) -> Iterator[Encoded | InputError]:
+        """Each one's ids and which of them are trained, or what is wrong with it."""
+        waiting: list[_Rendered | InputError] = []
+        characters = 0
+        replies = self._sandbox.ask([request.line for request in requests])
+        for count, (request, reply) in enumerate(zip(requests, replies, strict=False), 1):
+            if isinstance(reply, InputError):
+                waiting.append(reply)
+            else:
+                text, answers = reply
+                waiting.append(self._rendered(text, [span for place, span in answers if place in request.trained]))
+                characters += len(text)
+            if characters >= _CHARACTERS_AT_ONCE or count == len(requests):
+                texts = [text for each in waiting if isinstance(each, _Rendered) for text in each.texts]
+                ids = iter(self._tokenizer.encode_batch(texts, threads))
+                for each in waiting:
+                    yield self._marked(each, [next(ids) for _ in each.texts]) if isinstance(each, _Rendered) else each
+                waiting, characters = [], 0
+
+    def _hidden(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(lambda token: self._numbers[token[0]], value)
+        if isinstance(value, dict):
+            return {self._hidden(key): self._hidden(item) for key, item in value.items()}
+        return list(map(self._hidden, value)) if isinstance(value, list | tuple) else value
+
+    def _spelled(self, text: str) -> str:
+        text = self._special.sub(lambda token: self._aliases[token[0]], text)
+        return self._number.sub(lambda number: self._tokens[int(number[1]) % len(self._tokens)], text)
+
+    def _rendered(self, text: str, spans: list[Span]) -> _Rendered:
+        tokens = list(self._special.finditer(text))
+        ends = [token.end() for token in tokens]
+        answers = [(bisect_right(ends, start), bisect_right(ends, end)) for start, end in spans]
+        leads = [
+            text[tokens[before - 1].start() if before else 0 : start]
+            for (before, _), (start, _) in zip(answers, spans, strict=True)
+        ]
+        return _Rendered(list(map(self._spelled, [text, *leads])), answers)
+
+    def _marked(self, rendered: _Rendered, encoded: list[Ids]) -> Encoded | InputError:
+        ids, *leads = encoded
+        if (forged := self._is_special[ids]).any():
+            token = self._tokenizer.decode(ids[forged][:1])
+            return InputError(f"the tokenizer has no way to write {token!r} as text, not as its token. Remove it")
+        anchors, trained = np.flatnonzero(self._is_alias[ids]), np.zeros(len(ids), bool)
+        for (before, until), lead in zip(rendered.answers, leads, strict=True):
+            first, last = anchors[before - 1] if before else 0, anchors[until - 1]
+            # A token that joins the prompt's end to the answer's start is the assistant's.
+            shared = min(len(lead), last - first)
+            differing = np.flatnonzero(lead[:shared] != ids[first : first + shared])
+            trained[first + (differing[0] if len(differing) else shared) : last + 1] = True
+        trained[:1] = False
+        return self._real[ids], trained
