@@ -37,8 +37,7 @@ def test_tokens_take_the_next_ids_at_once_or_in_two_goes(tokens, cut):
     assert add_special_tokens(spec, tokens) is spec
 
 
-@pytest.mark.parametrize("to", FORMATS)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("form", "to"), [(form, to) for form in FORMS for to in ("native", "hf", "pdparams")])
 def test_a_models_tokenizer_comes_out_as_one_extended_alone(form, to, tmp_path):
     """Also where the model has no row for a token that only the settings add."""
     old = write_tokenizer(save_model(tmp_path / "old"), **FORMS[form])

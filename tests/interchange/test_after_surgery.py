@@ -5,6 +5,8 @@ import pytest
 
 import gpt_static
 from gpt_static import convert_checkpoint
+from gpt_static.data.mixture import open_mixture
+from gpt_static.tokenizer.spec import TokenizerSpec
 from tests.support.layouts import launch
 from tests.support.models import FAMILIES, FORMATS, config_of, logits_of, save_model, weights_of
 from tests.support.peers import run_peer
@@ -23,8 +25,10 @@ def test_a_grown_model_learns_its_new_tokens_and_positions(family, dtype, tmp_pa
     line = "<|user|>0123456789 is the count<|end|>"
     (tmp_path / "text").write_text(f"{line}\n" * 100)
     text = {"input_path": tmp_path / "text", "doc_separator": "line", "append_eos": True}
-    gpt_static.prepare(**text, output_prefix=tmp_path / "ids", model_name=str(tmp_path / "grown"))
-    schedule = {"max_steps": 80, "decay_steps": 80, "save_steps": 70, "eval_freq": 80, "micro_batch_size": 12}
+    gpt_static.prepare(**text, output_prefix=tmp_path / "ids", model_name=old, add_special_tokens=TOKENS)
+    assert open_mixture(str(tmp_path / "ids")).tokenizer == TokenizerSpec.load(tmp_path / "grown")
+    schedule = {"max_steps": 120, "decay_steps": 120, "save_steps": 110, "eval_freq": 120, "micro_batch_size": 12}
+    schedule |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     run = space.train(model_name_or_path=tmp_path / "grown", input_dir=tmp_path / "ids", max_seq_len=32, **schedule)
     gpt_static.average_checkpoints(run.folder.glob("model_*"), tmp_path / "mean", dtype=dtype)
     assert gpt_static.load(tmp_path / "mean").generate("<|user|>0", max_new_tokens=30) == line[9:]

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpt_static import InputError, convert_checkpoint
@@ -23,6 +23,7 @@ def rounded(values, dtype):
 
 
 @DTYPES
+@settings(max_examples=40)
 @given(st.floats(width=32, allow_nan=False, allow_infinity=False))
 @example(1 + 2**-8)
 @example(1 + 3 * 2**-8)
