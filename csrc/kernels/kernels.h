@@ -67,6 +67,7 @@ struct Rotary {
   Input x, cos, sin;
   Output y;
   bool transposed;
+  const int64_t* positions;  // [tokens]: rows of cos and sin. If null, each sample takes them in order.
 };
 
 // Where the heads of one tensor lie, in elements. Query head `member` of key/value group `group` starts at
@@ -83,6 +84,8 @@ struct AttentionProblem {
   float dropout;
   uint64_t seed, offset;
   Heads<Input> q, k, v;
+  // Null, or [batch, keys]: where each key's document ends. Queries from there on do not see the key.
+  const int32_t* ends;
 };
 
 // out and dout are [batch, queries, heads, head_size]; log_sum is [batch, heads, log_sum_stride].

@@ -12,7 +12,7 @@ from gpt_static.backend.graph import Value, dtype_of
 
 
 class Angles(NamedTuple):
-    """Each is [1, seq, 1, head_size]."""
+    """Each is [1, seq, 1, head_size]. `plain_rotate` also takes [batch, seq, 1, head_size]."""
 
     sin: Value
     cos: Value
@@ -36,15 +36,18 @@ def swiglu(gate: Value, up: Value) -> Value:
 
 
 def angles(positions: Value, frequencies: NDArray[np.float64], gain: float, dtype: str) -> Angles:
-    """Of `positions` [seq]. They are computed in fp32, as the published models were trained with."""
-    column = ops.reshape(ops.cast(positions, "float32"), [1, positions.shape[0], 1, 1])
+    """Of `positions` [seq] or [batch, seq]. They are computed in fp32, as the published models were trained with."""
+    column = ops.reshape(ops.cast(positions, "float32"), [*[1, *positions.shape][-2:], 1, 1])
     turned = ops.multiply(column, paddle.assign(np.tile(frequencies.astype(np.float32), 2).reshape(1, 1, 1, -1)))
     return Angles(*(ops.cast(ops.scale(wave(turned), gain), dtype) for wave in (_C_ops.sin, _C_ops.cos)))
 
 
-def rotate(q: Value, k: Value, by: Angles) -> tuple[Value, Value]:
-    """Turn each element of a head's first half with that of its second. `q` and `k` are [batch, seq, heads, size]."""
-    q, k, _ = _C_ops.fused_rotary_position_embedding(q, k, None, by.sin, by.cos, None, False, False, 10000.0)
+def rotate(q: Value, k: Value, by: Angles, positions: Value | None = None) -> tuple[Value, Value]:
+    """Turn each element of a head's first half with that of its second. `q` and `k` are [batch, seq, heads, size].
+
+    `positions`, int64 [batch, seq], picks each token's row of the angles. Without it, they go in order.
+    """
+    q, k, _ = _C_ops.fused_rotary_position_embedding(q, k, None, by.sin, by.cos, positions, False, False, 10000.0)
     return q, k
 
 

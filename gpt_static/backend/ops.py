@@ -9,6 +9,8 @@ from paddle import _C_ops
 from gpt_static.backend.graph import Value, dtype_of, paddle_dtype
 
 IGNORE_INDEX = -100
+UNSEEN = -1e30
+"""What a mask adds to a score."""
 
 
 def constant(value: float, shape: Sequence[int] = (1,), dtype: str = "float32") -> Value:
@@ -104,24 +106,31 @@ def dropout(x: Value, probability: float, seed: Value) -> Value:
     return dropped[0] if isinstance(dropped, list | tuple) else dropped
 
 
-def flash_attention(q: Value, k: Value, v: Value, probability: float, seed: Value | None) -> Value:
-    """Causal attention on [batch, seq, heads, head_size]. `seed` is int64[2], which the kernel reads on the host."""
+def flash_attention(
+    q: Value, k: Value, v: Value, probability: float, seed: Value | None, ends: Value | None = None
+) -> Value:
+    """Causal attention on [batch, seq, heads, head_size]. `seed` is int64[2], which the kernel reads on the host.
+
+    With `ends`, int32 [batch, 1, seq, 1], no query from a key's end on sees that key.
+    """
+    if ends is not None:  # Not flash_attn_unpadded, whose shapes would change with the number of documents.
+        return _C_ops.flashmask_attention(q, k, v, ends, seed, probability, True, False, False, "")[0]
     return _C_ops.flash_attn(q, k, v, seed, None, probability, True, False, False, "")[0]
 
 
 def future_mask(seq: int) -> Value:
     """[seq, seq]: what causal attention adds to its scores."""
-    return paddle.triu(constant(-1e30, [seq, seq]), 1)
+    return paddle.triu(constant(UNSEEN, [seq, seq]), 1)
 
 
-def plain_attention(q: Value, k: Value, v: Value, probability: float, seed: Value | None, future: Value) -> Value:
+def plain_attention(q: Value, k: Value, v: Value, probability: float, seed: Value | None, mask: Value) -> Value:
     """`flash_attention` from basic ops, for where that has no kernel. `seed` is a dropout seed."""
     batch, seq, heads, head_size = q.shape
     grouped = [batch, k.shape[2], heads // k.shape[2] * seq]  # The queries that share a key head are one matrix.
     q, k, v = (_C_ops.transpose(x, [0, 2, 1, 3]) for x in (q, k, v))
     products = matmul(reshape(scale(q, head_size**-0.5), [*grouped, head_size]), k, transpose_y=True)
     scores = cast(reshape(products, [batch, heads, seq, seq]), "float32")
-    weights = cast(_C_ops.softmax(add(scores, future), -1), dtype_of(v))
+    weights = cast(_C_ops.softmax(add(scores, mask), -1), dtype_of(v))
     if seed is not None:
         weights = dropout(weights, probability, seed)
     return _C_ops.transpose(reshape(matmul(reshape(weights, [*grouped, seq]), v), q.shape), [0, 2, 1, 3])

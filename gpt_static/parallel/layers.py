@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from gpt_static.backend import collectives, layer_ops, ops
+from gpt_static.backend import collectives, document_ops, layer_ops, ops
 from gpt_static.backend.collectives import Ring
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Value, dtype_of
@@ -50,6 +50,8 @@ class Layers:
     """Entered while the core of an attention is built."""
     tables: dict[Hashable, Any] = field(default_factory=dict)
     """What is the same in every segment, and so is made once for a micro-batch."""
+    documents: bool = False
+    """Whether each sample has its own positions, and attention stops where they start again at 0."""
 
     def words(self, name: str) -> Value:
         """Embed the tokens. Each rank has some rows of the table."""
@@ -140,7 +142,7 @@ class Layers:
             q, k, v = ops.split(ops.reshape(joined, [samples, seq, sum(heads), head_size]), heads, 2)
         angles = self._angles(head_size, theta, scaling or Plain(), dtype_of(q))
         if self.device.has_layer_kernels:
-            q, k = layer_ops.rotate(q, k, angles)
+            q, k = layer_ops.rotate(q, k, angles, self._sample_positions() if self.documents else None)
         else:
             quarter = self._once(("quarter turn", head_size), lambda: layer_ops.quarter_turn(head_size))
             q, k = (layer_ops.plain_rotate(x, angles, quarter) for x in (q, k))
@@ -161,18 +163,29 @@ class Layers:
         flash = self.device.has_flash_attention(dtype_of(q), q.shape[3])
         seed = self.inputs.seed(site, per_shard=True, flash=flash) if dropout else None
         rate = 0.0 if seed is None else dropout
-        future = None if flash else self._once("future", lambda: ops.future_mask(q.shape[1]))
+        if not self.documents:
+            mask = None if flash else self._once("future", lambda: ops.future_mask(q.shape[1]))
+        elif flash:  # Each reader casts for itself, because a job cannot be cut while an integer tensor waits.
+            mask = ops.cast(self._document_ends(), "int32")
+        else:
+            mask = self._once("document mask", lambda: document_ops.dense_mask(self._document_ends()))
         with self.around_attention():
-            return (
-                ops.flash_attention(q, k, v, rate, seed) if flash else ops.plain_attention(q, k, v, rate, seed, future)
-            )
+            return (ops.flash_attention if flash else ops.plain_attention)(q, k, v, rate, seed, mask)
+
+    def _document_ends(self) -> Value:
+        return self._once("document ends", lambda: document_ops.ends(self._sample_positions()))
+
+    def _sample_positions(self) -> Value:
+        flat = self.inputs.ids("position_ids")
+        return ops.reshape(flat, [flat.shape[0] // self.inputs.seq_len, self.inputs.seq_len])
 
     def _angles(self, head_size: int, theta: float, scaling: RopeScaling, dtype: str) -> Any:
         frequencies, seq = scaling.frequencies(head_size, theta), self.inputs.seq_len
 
         def make() -> layer_ops.Angles:
-            positions = self.inputs.ids("position_ids")
-            if positions.shape[0] > seq:  # All samples have the same positions.
+            if self.documents:  # The fused op takes one table, and looks each token's position up in it.
+                positions = document_ops.places(seq) if self.device.has_layer_kernels else self._sample_positions()
+            elif (positions := self.inputs.ids("position_ids")).shape[0] > seq:  # All samples have the same.
                 positions = ops.split(positions, [seq, positions.shape[0] - seq], 0)[0]
             return layer_ops.angles(positions, frequencies, scaling.gain, dtype)
 

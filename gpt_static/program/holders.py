@@ -16,7 +16,7 @@ BATCH = "batch"
 """The holder of a micro-batch's arrays, end to end in fp32, so that they reach a device in one copy."""
 MOST_IDS = 1 << 24
 """What fp32 holds exactly."""
-_ARRAYS = ("tokens", "position_ids", "labels", "loss_mask")  # No op reads the attention mask: attention is causal.
+_ARRAYS = ("tokens", "position_ids", "labels", "loss_mask")  # The positions say all that an attention mask would.
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,8 @@ class _Builder:
 
         with self.graph.recording() as made:
             named, ring = self.weights.by_parameter(weights), placement.rings.model
-            layers = Layers(named, self._holders, ring, precision, placement.device, None, split, noting, self._tables)
+            extras = split, noting, self._tables, placement.documents
+            layers = Layers(named, self._holders, ring, precision, placement.device, None, *extras)
             y, terms = segment.run(layers, x)
             terms = {name: ops.cast(term, "float32") for name, term in terms.items()}
         return Tape(made, x, weights, y, terms, attention)

@@ -32,6 +32,13 @@ def attend(q: Array, k: Array, v: Array, scale: float) -> Output:
     return p @ v, back
 
 
+def apart(arrays: Sequence[Array], end_ids: Sequence[int]) -> list[Array]:
+    """The tokens, and more arrays of [batch, seq], with each document at the start of a row of its own. Zeros follow."""
+    cuts = [np.flatnonzero(np.isin(row[:-1], end_ids)) + 1 for row in arrays[0]]
+    pieces = ([part for row, at in zip(each, cuts, strict=True) for part in np.split(row, at)] for each in arrays)
+    return [np.stack([np.pad(part, (0, arrays[0].shape[1] - len(part))) for part in parts]) for parts in pieces]
+
+
 class Reference(ABC):
     """Each layer returns its output and a function that takes the output's gradient to the input's."""
 

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,10 +13,10 @@ from gpt_static.checkpoint.native import NativeCheckpoint
 from gpt_static.checkpoint.run_folder import checkpoint_folder
 from gpt_static.config.options import to_arguments
 from gpt_static.config.train import train_config
-from gpt_static.data.batches import make_batch
+from gpt_static.data.batches import Masking, make_batch
 from gpt_static.data.blend import Blend
 from gpt_static.errors import RunError
-from gpt_static.selfcheck.reference import Array, Reference, ReferenceAdamW
+from gpt_static.selfcheck.reference import Array, Reference, ReferenceAdamW, apart
 from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from gpt_static.selfcheck.reference_llama import ReferenceLlama
 from gpt_static.train.inputs import open_inputs
@@ -71,8 +71,9 @@ def train_reference(flags: Flags) -> tuple[Trace, Reference]:
     adam, trace = ReferenceAdamW(model.weights, options), Trace({}, {}, model.weights)
 
     def run(windows: Array) -> tuple[float, dict[str, Array]]:
-        batch = make_batch(windows, inputs.end_ids, config.vocab_size)
-        return model.loss_and_gradients(batch.tokens, batch.labels, batch.loss_mask)
+        batch = make_batch(windows, inputs.end_ids, config.vocab_size, Masking(inputs.masking.loss))
+        arrays: Sequence[Array] = batch.tokens, batch.labels, batch.loss_mask
+        return model.loss_and_gradients(*(apart(arrays, inputs.end_ids) if inputs.masking.attention else arrays))
 
     for step in range(1, loop.max_steps + 1):
         trace.losses["train", step], gradients = run(training.windows((step - 1) * size + np.arange(size)))

@@ -43,11 +43,16 @@ def gelu(x):
     return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
-def attention(q, k, v, dout, causal=True, factors=1.0):
-    """out, dq, dk, dv, all [batch, seq, heads, head_size]. Dropout's `factors` are [batch, heads, queries, keys]."""
+def attention(q, k, v, dout, causal=True, factors=1.0, documents=None):
+    """out, dq, dk, dv, all [batch, seq, heads, head_size]. Dropout's `factors` are [batch, heads, queries, keys].
+
+    `documents`, [batch, seq], numbers each token's document.
+    """
     group, scale = q.shape[2] // k.shape[2], q.shape[3] ** -0.5
     q, k, v, dout = (x.transpose(0, 2, 1, 3) for x in (q, k.repeat(group, 2), v.repeat(group, 2), dout))
     scores = q @ k.mT * scale
+    if documents is not None:
+        scores = np.where(documents[:, None, :, None] == documents[:, None, None, :], scores, -np.inf)
     queries, keys = scores.shape[2:]
     weights = softmax(np.where(np.tri(queries, keys, keys - queries if causal else keys), scores, -np.inf))
     dweights = dout @ v.mT * factors
@@ -56,6 +61,11 @@ def attention(q, k, v, dout, causal=True, factors=1.0):
         x.reshape(len(x), -1, group, *x.shape[2:]).sum(2) for x in (dscores.mT @ q, (weights * factors).mT @ dout)
     )
     return [x.transpose(0, 2, 1, 3) for x in (weights * factors @ v, dscores @ k, *shared)]
+
+
+def document_ends(documents):
+    """int32 [batch, 1, seq, 1]: the place after each token's document."""
+    return (documents[:, None, :] <= documents[:, :, None]).sum(-1, dtype=np.int32)[:, None, :, None]
 
 
 def adamw(param, grad, moment1, moment2, *, update, rate, decay, beta1, beta2, epsilon):

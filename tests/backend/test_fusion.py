@@ -133,19 +133,20 @@ def test_layer_norm_gradient(bench, dtype):
 BATCH, SEQ, KV_HEADS, HEAD_SIZE = 2, 71, 3, 21
 
 
-def build_attention(bench, group, dtype="float32", dropout=0.0, keep_keys=False):
+def build_attention(bench, group, dtype="float32", dropout=0.0, keep_keys=False, documents=None):
     tokens, heads = BATCH * SEQ, KV_HEADS * group
 
     def forward():
         packed = ops.reshape(qkv, [BATCH, SEQ, KV_HEADS, (group + 2) * HEAD_SIZE])
         q, k, v = ops.split(packed, [group * HEAD_SIZE, HEAD_SIZE, HEAD_SIZE], 3)
-        out = ops.flash_attention(ops.reshape(q, [BATCH, SEQ, heads, HEAD_SIZE]), k, v, dropout, seed)
+        out = ops.flash_attention(ops.reshape(q, [BATCH, SEQ, heads, HEAD_SIZE]), k, v, dropout, seed, ends)
         keys.append(k)
         return ops.reshape(out, [tokens, heads * HEAD_SIZE])
 
     keys = []
     with bench.graph.job("step"):
         seed = bench.data("seed", np.array([3, 4])) if dropout else None
+        ends = None if documents is None else bench.data("ends", oracles.document_ends(documents))
         qkv = ops.cast(bench.variable("qkv", tokens, (heads + 2 * KV_HEADS) * HEAD_SIZE), dtype)
         back_propagate(bench, forward, qkv, {}, ops.cast(bench.variable("dy", tokens, heads * HEAD_SIZE), dtype))
         if keep_keys:
@@ -153,14 +154,15 @@ def build_attention(bench, group, dtype="float32", dropout=0.0, keep_keys=False)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("group", [1, 2])
-def test_packed_attention(bench, group, dtype):
-    build_attention(bench, group, dtype)
+@pytest.mark.parametrize(("group", "documents"), [(1, None), (2, None), (2, np.arange(SEQ) // [[9], [65]])])
+def test_packed_attention(bench, group, documents, dtype):
+    build_attention(bench, group, dtype, documents=documents)
     after, before = bench.run(), bench.before
     assert bench.fused == ["packed_attention", "packed_attention_backward"]
     assert not {"pd_op.split", "pd_op.concat", "pd_op.reshape"} & {op.name() for op in bench.graph.ops}
     parts = np.split(before["qkv"].reshape(BATCH, SEQ, KV_HEADS, -1, HEAD_SIZE), [group, group + 1], 3)
-    out, *grads = oracles.attention(*(x.reshape(BATCH, SEQ, -1, HEAD_SIZE) for x in (*parts, before["dy"])))
+    heads = (x.reshape(BATCH, SEQ, -1, HEAD_SIZE) for x in (*parts, before["dy"]))
+    out, *grads = oracles.attention(*heads, documents=documents)
     assert_close(after["y"], out.reshape(BATCH * SEQ, -1), dtype)
     dqkv = np.concatenate([grad.reshape(BATCH * SEQ, KV_HEADS, -1) for grad in grads], 2)
     assert_close(after["dx"], dqkv.reshape(BATCH * SEQ, -1), dtype)

@@ -154,32 +154,34 @@ void unpack(const AttentionProblem& problem, Elements packed, Heads<Elements>& q
   v = from(problem.group_size + 1);
 }
 
-AttentionProblem packed_problem(const Tensor& qkv, int seq, int kv_heads, int head_size) {
+AttentionProblem packed_problem(const Tensor& qkv, const paddle::optional<Tensor>& ends, int seq, int kv_heads,
+                                int head_size) {
   const Shape shape = qkv.shape();
   require(shape.size() == 2 && seq > 0 && kv_heads > 0 && head_size > 0 && shape[0] % seq == 0 &&
               shape[1] % (kv_heads * head_size) == 0 && shape[1] / (kv_heads * head_size) > 2,
           "packed q/k/v must hold whole sequences and whole heads");
   AttentionProblem problem{shape[0] / seq, seq, seq, kv_heads, shape[1] / (kv_heads * head_size) - 2, head_size, true};
   unpack(problem, reading(dense(qkv)), problem.q, problem.k, problem.v);
-  return problem;
+  return within_documents(problem, ends ? &dense(*ends) : nullptr);
 }
 
 // The output, the logarithms of the softmax sums, and a copy of the seed for the backward pass.
-Shapes attention_shapes(const Shape& qkv, const paddle::optional<Shape>&, int, int kv_heads, int head_size, float) {
+Shapes attention_shapes(const Shape& qkv, const paddle::optional<Shape>&, const paddle::optional<Shape>&, int,
+                        int kv_heads, int head_size, float) {
   const int64_t width = qkv[1] - 2 * kv_heads * head_size;
   return {{qkv[0], width}, {qkv[0] * width / head_size}, {2}};
 }
 
-Types attention_types(DataType qkv, const paddle::optional<DataType>&) {
+Types attention_types(DataType qkv, const paddle::optional<DataType>&, const paddle::optional<DataType>&) {
   return {qkv, DataType::FLOAT32, DataType::INT64};
 }
 
-// Causal self-attention: [tokens, packed q/k/v] -> [tokens, heads * head_size]
-Tensors packed_attention(const Tensor& qkv, const paddle::optional<Tensor>& seed, int seq, int kv_heads, int head_size,
-                         float dropout) {
-  Attention args{packed_problem(qkv, seq, kv_heads, head_size)};
+// Causal self-attention, within documents if there are `ends`: [tokens, packed q/k/v] -> [tokens, heads * head_size]
+Tensors packed_attention(const Tensor& qkv, const paddle::optional<Tensor>& seed, const paddle::optional<Tensor>& ends,
+                         int seq, int kv_heads, int head_size, float dropout) {
+  Attention args{packed_problem(qkv, ends, seq, kv_heads, head_size)};
   seed_attention(args.problem, dropout, seed ? &dense(*seed) : nullptr);
-  const Shapes shapes = attention_shapes(qkv.shape(), paddle::none, seq, kv_heads, head_size, dropout);
+  const Shapes shapes = attention_shapes(qkv.shape(), paddle::none, paddle::none, seq, kv_heads, head_size, dropout);
   Tensor out = empty(shapes[0], qkv.dtype()), log_sum = empty(shapes[1], DataType::FLOAT32),
          saved = empty(shapes[2], DataType::INT64);
   saved.data<int64_t>()[0] = args.problem.seed;
@@ -192,10 +194,11 @@ Tensors packed_attention(const Tensor& qkv, const paddle::optional<Tensor>& seed
 }
 
 Tensors packed_attention_backward(const Tensor& qkv, const Tensor& out, const Tensor& log_sum, const Tensor& seed,
-                                  const Tensor& dout, int seq, int kv_heads, int head_size, float dropout) {
-  AttentionGrad args{packed_problem(qkv, seq, kv_heads, head_size), reading(dense(out)), reading(dense(dout)),
+                                  const Tensor& dout, const paddle::optional<Tensor>& ends, int seq, int kv_heads,
+                                  int head_size, float dropout) {
+  AttentionGrad args{packed_problem(qkv, ends, seq, kv_heads, head_size), reading(dense(out)), reading(dense(dout)),
                      log_sum.data<float>(), seq};
-  const Shapes shapes = attention_shapes(qkv.shape(), paddle::none, seq, kv_heads, head_size, dropout);
+  const Shapes shapes = attention_shapes(qkv.shape(), paddle::none, paddle::none, seq, kv_heads, head_size, dropout);
   require(out.shape() == shapes[0] && dout.shape() == shapes[0] && log_sum.shape() == shapes[1],
           "attention's saved tensors do not match q/k/v");
   seed_attention(args.problem, dropout, &dense(seed));
@@ -279,7 +282,7 @@ PD_BUILD_OP(scaled_adamw)
     .SetKernelFn(PD_KERNEL(scaled_adamw));
 
 PD_BUILD_OP(packed_attention)
-    .Inputs({"Qkv", paddle::Optional("Seed")})
+    .Inputs({"Qkv", paddle::Optional("Seed"), paddle::Optional("Ends")})
     .Outputs({"Out", "LogSum", "SavedSeed"})
     .Attrs({"seq: int", "kv_heads: int", "head_size: int", "dropout: float"})
     .SetKernelFn(PD_KERNEL(packed_attention))
@@ -287,7 +290,7 @@ PD_BUILD_OP(packed_attention)
     .SetInferDtypeFn(PD_INFER_DTYPE(attention_types));
 
 PD_BUILD_OP(packed_attention_backward)
-    .Inputs({"Qkv", "Out", "LogSum", "SavedSeed", "Dout"})
+    .Inputs({"Qkv", "Out", "LogSum", "SavedSeed", "Dout", paddle::Optional("Ends")})
     .Outputs({"Dqkv"})
     .Attrs({"seq: int", "kv_heads: int", "head_size: int", "dropout: float"})
     .SetKernelFn(PD_KERNEL(packed_attention_backward))

@@ -56,6 +56,8 @@ void install_all() {
   Replacement<cross_entropy_grad>::install("cross_entropy_with_softmax_grad", {DataType::FLOAT32});
   Replacement<flash_attn>::install("flash_attn");
   Replacement<flash_attn_grad>::install("flash_attn_grad");
+  Replacement<flashmask_attention>::install("flashmask_attention");
+  Replacement<flashmask_attention_grad>::install("flashmask_attention_grad");
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// flash_attn and its gradient, under Paddle's names and signatures. Paddle has no CPU kernel to fall back on.
+// Flash attention and its gradient, under Paddle's names and signatures. Paddle has no CPU kernel to fall back on.
 #pragma once
 
 #include "registry.h"
@@ -28,13 +28,11 @@ inline AttentionProblem problem_of(const DenseTensor& q, const DenseTensor& k, c
   return problem;
 }
 
-inline void flash_attn(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
-                       const OptionalTensor& fixed_seed_offset, const OptionalTensor& mask, float dropout, bool causal,
-                       bool return_softmax, bool is_test, const std::string& /*generator*/, DenseTensor* out,
-                       DenseTensor* /*softmax*/, DenseTensor* log_sum, DenseTensor* seed_offset) {
-  require(!return_softmax, "flash_attn cannot return the softmax");
-  Attention args{problem_of(q, k, v, mask, causal)};
-  seed_attention(args.problem, is_test ? 0 : dropout, fixed_seed_offset.get_ptr());
+inline void attend(const Context& context, const AttentionProblem& problem, const DenseTensor& q,
+                   const OptionalTensor& fixed_seed_offset, float dropout, DenseTensor* out, DenseTensor* log_sum,
+                   DenseTensor* seed_offset) {
+  Attention args{problem};
+  seed_attention(args.problem, dropout, fixed_seed_offset.get_ptr());
   args.out = allocate(context, out, q.dtype());
   if (log_sum) {
     // Paddle infers rows padded to a multiple of 128, as its GPU kernel has them.
@@ -52,12 +50,11 @@ inline void flash_attn(const Context& context, const DenseTensor& q, const Dense
   run_attention(args);
 }
 
-inline void flash_attn_grad(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
-                            const DenseTensor& out, const DenseTensor& log_sum, const DenseTensor& seed_offset,
-                            const OptionalTensor& mask, const DenseTensor& dout, float dropout, bool causal,
-                            DenseTensor* dq, DenseTensor* dk, DenseTensor* dv) {
-  AttentionGrad args{problem_of(q, k, v, mask, causal), reading(out), reading(dout), log_sum.data<float>(),
-                     last_size(log_sum)};
+inline void attend_grad(const Context& context, const AttentionProblem& problem, const DenseTensor& q,
+                        const DenseTensor& k, const DenseTensor& v, const DenseTensor& out, const DenseTensor& log_sum,
+                        const DenseTensor& seed_offset, const DenseTensor& dout, float dropout, DenseTensor* dq,
+                        DenseTensor* dk, DenseTensor* dv) {
+  AttentionGrad args{problem, reading(out), reading(dout), log_sum.data<float>(), last_size(log_sum)};
   require(out.dims() == q.dims() && dout.dims() == q.dims() && args.log_sum_stride >= args.problem.queries &&
               log_sum.numel() == q.dims()[0] * q.dims()[2] * args.log_sum_stride,
           "flash_attn_grad's tensors do not match q");
@@ -67,6 +64,42 @@ inline void flash_attn_grad(const Context& context, const DenseTensor& q, const 
   args.dk = heads_of(allocate(context, dk, k.dtype()), k.dims(), kv_heads);
   args.dv = heads_of(allocate(context, dv, v.dtype()), v.dims(), kv_heads);
   run_attention_grad(args);
+}
+
+inline void flash_attn(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
+                       const OptionalTensor& fixed_seed_offset, const OptionalTensor& mask, float dropout, bool causal,
+                       bool return_softmax, bool is_test, const std::string& /*generator*/, DenseTensor* out,
+                       DenseTensor* /*softmax*/, DenseTensor* log_sum, DenseTensor* seed_offset) {
+  require(!return_softmax, "flash_attn cannot return the softmax");
+  attend(context, problem_of(q, k, v, mask, causal), q, fixed_seed_offset, is_test ? 0 : dropout, out, log_sum,
+         seed_offset);
+}
+
+inline void flash_attn_grad(const Context& context, const DenseTensor& q, const DenseTensor& k, const DenseTensor& v,
+                            const DenseTensor& out, const DenseTensor& log_sum, const DenseTensor& seed_offset,
+                            const OptionalTensor& mask, const DenseTensor& dout, float dropout, bool causal,
+                            DenseTensor* dq, DenseTensor* dk, DenseTensor* dv) {
+  attend_grad(context, problem_of(q, k, v, mask, causal), q, k, v, out, log_sum, seed_offset, dout, dropout, dq, dk,
+              dv);
+}
+
+inline void flashmask_attention(const Context& context, const DenseTensor& q, const DenseTensor& k,
+                                const DenseTensor& v, const DenseTensor& ends, const OptionalTensor& fixed_seed_offset,
+                                float dropout, bool causal, bool return_softmax, bool is_test,
+                                const std::string& /*generator*/, DenseTensor* out, DenseTensor* /*softmax*/,
+                                DenseTensor* log_sum, DenseTensor* seed_offset) {
+  require(!return_softmax, "flashmask_attention cannot return the softmax");
+  attend(context, within_documents(problem_of(q, k, v, paddle::none, causal), &ends), q, fixed_seed_offset,
+         is_test ? 0 : dropout, out, log_sum, seed_offset);
+}
+
+inline void flashmask_attention_grad(const Context& context, const DenseTensor& q, const DenseTensor& k,
+                                     const DenseTensor& v, const DenseTensor& ends, const DenseTensor& out,
+                                     const DenseTensor& log_sum, const DenseTensor& seed_offset,
+                                     const DenseTensor& dout, float dropout, bool causal, DenseTensor* dq,
+                                     DenseTensor* dk, DenseTensor* dv) {
+  attend_grad(context, within_documents(problem_of(q, k, v, paddle::none, causal), &ends), q, k, v, out, log_sum,
+              seed_offset, dout, dropout, dq, dk, dv);
 }
 
 }  // namespace gpt_static::stock

@@ -33,13 +33,14 @@ class AttentionForward {
     widen_transposed(block.size, p_.head_size, first_query(p_, p_.q, block), p_.q.token_stride, queries_, kQueryBlock);
     for (int64_t query = 0; query < block.size; query += kLanes) {
       if (kScalesQueries) scale_column(queries_ + query, splat(scale_));
-      store(peaks_ + query, splat(-kInfinity));
+      store(peaks_ + query, splat(-__FLT_MAX__));  // Finite, as a query may see none of the first keys.
       store(totals_ + query, Vec{});
     }
     to_words<Depth::kRows>(queries_, p_.head_size, block.size, kQueryBlock, queries_);
     for_key_blocks(p_, block, [&](const KeyBlock& keys) {
       dot_blocks(p_, block, keys, keys_, queries_, scores_);
       mask_future(p_, block, keys, scores_);
+      mask_ended(p_, block, keys, scores_);
       for (int64_t query = keys.skipped; query < block.size; query += kLanes) advance_softmax(block, keys, query);
       add_weighted_keys(p_, block, keys, values_, words_by_keys(block, keys, scores_, scores_), sums_);
     });
@@ -70,7 +71,7 @@ class AttentionForward {
     const Vec shrink = exponential(scaled_scores(old_peak - peak, scale));
     store(peaks_ + query, peak);
     store(totals_ + query, load(totals_ + query) * shrink + total);
-    if (keys.begin > 0) scale_column(sums_ + query, shrink);
+    if (keys.follows) scale_column(sums_ + query, shrink);
   }
 
   void finish(const QueryBlock& block) {
@@ -105,7 +106,7 @@ inline void attention(const Attention& args) {
     [[maybe_unused]] const MatrixUnit unit{};
     AttentionForward forward(args);
     for (int64_t piece = pieces * thread / threads; piece < pieces * (thread + 1) / threads; ++piece) {
-      const int64_t sample = piece / turns / p.kv_heads, group = piece / turns % p.kv_heads;
+      const auto [sample, group] = head_at(p, piece / turns);
       forward.load_head(sample, group);
       for (int64_t member = 0; member < p.group_size; ++member) {
         for (int64_t begin = piece % turns * kQueryBlock; begin < p.queries; begin += turns * kQueryBlock) {

@@ -23,7 +23,18 @@ struct QueryBlock {
 struct KeyBlock {
   int64_t begin, size, skipped;
   bool masked;
+  bool follows;  // Whether the query block has met other keys before.
 };
+
+// One key/value head.
+struct Head {
+  int64_t sample, group;
+};
+
+// Threads take runs of heads. With documents, samples differ in their work, so each run goes through all of them.
+inline Head head_at(const AttentionProblem& p, int64_t index) {
+  return p.ends ? Head{index % p.batch, index / p.batch} : Head{index / p.kv_heads, index % p.kv_heads};
+}
 
 inline int64_t head_index(const AttentionProblem& p, const QueryBlock& block) {
   return (block.sample * p.kv_heads + block.group) * p.group_size + block.member;
@@ -66,14 +77,31 @@ inline int64_t horizon(const AttentionProblem& p, const QueryBlock& block) {
   return p.causal ? block.begin + p.keys - p.queries : p.keys - 1;
 }
 
+// The first key that the block's first query sees, or the start of that key's word.
+inline int64_t first_seen(const AttentionProblem& p, const QueryBlock& block) {
+  if (!p.ends) return 0;
+  const int32_t* ends = p.ends + block.sample * p.keys;
+  int64_t low = 0;
+  for (int64_t high = block.begin; low < high;) {
+    const int64_t middle = (low + high) / 2;
+    if (ends[middle] > block.begin) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low / kPerWord * kPerWord;
+}
+
 // body(keys) for each block of keys that some query of the block sees.
 template <class Body>
 void for_key_blocks(const AttentionProblem& p, const QueryBlock& queries, Body body) {
   const int64_t last_shared = horizon(p, queries), end = smaller(p.keys, last_shared + queries.size);
-  for (int64_t begin = 0; begin < end;) {
+  const int64_t first = first_seen(p, queries);
+  for (int64_t begin = first; begin < end;) {
     const bool masked = smaller(end, begin + kKeyBlock) - 1 > last_shared;
     const int64_t size = smaller(masked ? kDiagonalKeyBlock : kKeyBlock, end - begin);
-    body(KeyBlock{begin, size, larger(0, begin - last_shared) / kLanes * kLanes, masked});
+    body(KeyBlock{begin, size, larger(0, begin - last_shared) / kLanes * kLanes, masked, begin > first});
     begin += size;
   }
 }
@@ -103,7 +131,7 @@ inline void add_weighted_keys(const AttentionProblem& p, const QueryBlock& queri
             {weights + keys.skipped, kQueryBlock},
             sums + keys.skipped,
             kQueryBlock,
-            keys.begin > 0});
+            keys.follows});
 }
 
 // Makes a block of weights into the words that add_weighted_keys takes.
@@ -121,6 +149,19 @@ inline void mask_future(const AttentionProblem& p, const QueryBlock& queries, co
     for (int32_t query = keys.skipped; query < blind; query += kLanes) {
       float* at = scores + key * kQueryBlock + query;
       store(at, lane_numbers() < blind - query ? splat(-kInfinity) : load(at));
+    }
+  }
+}
+
+// The same for the keys of a query's earlier documents.
+inline void mask_ended(const AttentionProblem& p, const QueryBlock& queries, const KeyBlock& keys, float* scores) {
+  if (!p.ends) return;
+  const int32_t* ends = p.ends + queries.sample * p.keys + keys.begin;
+  for (int64_t key = 0; key < keys.size && ends[key] < queries.begin + queries.size; ++key) {
+    const int32_t seeing = ends[key] - queries.begin;
+    for (int32_t query = larger(keys.skipped, seeing / kLanes * kLanes); query < queries.size; query += kLanes) {
+      float* at = scores + key * kQueryBlock + query;
+      store(at, lane_numbers() < seeing - query ? load(at) : splat(-kInfinity));
     }
   }
 }

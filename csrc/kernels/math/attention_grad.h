@@ -59,6 +59,7 @@ class AttentionBackward {
       dot_blocks(p_, block, keys, keys_, queries_transposed_, weights_);
       dot_blocks(p_, block, keys, values_, dout_transposed_, dscores_);
       mask_future(p_, block, keys, weights_);
+      mask_ended(p_, block, keys, weights_);
       for (int64_t query = keys.skipped; query < block.size; query += kLanes) softmax_grad(block, keys, query);
       add_weighted_queries(block, keys, weights_, dout_, dvalues_);
       const float* dscores = words_by_keys(block, keys, dscores_, weights_);  // The weights are spent.
@@ -145,9 +146,10 @@ class AttentionBackward {
 
 inline void attention_grad(const AttentionGrad& args) {
   const AttentionProblem& p = args.problem;
-  parallel_for(p.batch * p.kv_heads, attention_elements(p), [&](int64_t head) {
+  parallel_for(p.batch * p.kv_heads, attention_elements(p), [&](int64_t index) {
     [[maybe_unused]] const MatrixUnit unit{};
-    AttentionBackward(args).run_head(head / p.kv_heads, head % p.kv_heads);
+    const auto [sample, group] = head_at(p, index);
+    AttentionBackward(args).run_head(sample, group);
   });
 }
 

@@ -8,8 +8,8 @@ namespace {
 
 inline void rotary(const Rotary& args) {
   parallel_for(args.tokens, args.tokens * args.heads * args.head_size, [p = args](int64_t token) {
-    const int64_t half = p.head_size / 2;
-    const Input cos = p.cos + token % p.seq * p.head_size, sin = p.sin + token % p.seq * p.head_size;
+    const int64_t half = p.head_size / 2, position = p.positions ? p.positions[token] : token % p.seq;
+    const Input cos = p.cos + position * p.head_size, sin = p.sin + position * p.head_size;
     for_vectors(0, half, [&](int64_t j, int lanes) {
       const Vec cos_low = load(cos, j, lanes), cos_high = load(cos, half + j, lanes);
       const Vec sin_low = load(sin, j, lanes), sin_high = load(sin, half + j, lanes);

@@ -20,6 +20,7 @@ _STOCK_RULES: tuple[tuple[str, Rule], ...] = (
 # after the rules whose patterns have casts in them.
 _CPU_RULES: tuple[tuple[str, Rule], ...] = (
     ("pd_op.flash_attn", attention.packed_attention),
+    ("pd_op.flashmask_attention", attention.packed_attention),
     ("pd_op.fused_linear_param_grad_add", gradients.weight_gradient),
     ("pd_op.sum", gradients.bias_gradient),
     ("pd_op.embedding_grad", gradients.embedding_gradient),

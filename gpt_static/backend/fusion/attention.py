@@ -15,12 +15,16 @@ class _Chain(NamedTuple):
 
 
 def packed_attention(rewriter: Rewriter, flash: Operation) -> None:
-    """reshape(flash_attn(split(reshape(qkv)))), and with it reshape(concat(flash_attn_grad(reshape(dout))))"""
-    _, k, _, seed, mask = flash.operands_source()
+    """reshape(flash_attn(split(reshape(qkv)))), and with it reshape(concat(flash_attn_grad(reshape(dout))))
+
+    Or the same around flashmask_attention, whose fourth operand has the documents' ends.
+    """
+    others = [value if value.initialized() else None for value in flash.operands_source()[3:]]
+    seed, mask, ends = (*others, None) if flash.name() == "pd_op.flash_attn" else (others[1], None, others[0])
     attributes = flash.attrs()
-    if mask.initialized() or not attributes["causal"] or attributes["is_test"] or attributes["return_softmax"]:
+    if mask is not None or not attributes["causal"] or attributes["is_test"] or attributes["return_softmax"]:
         return
-    grads = [op for op in flash.result(0).all_used_ops() if op.name() == "pd_op.flash_attn_grad"]
+    grads = [op for op in flash.result(0).all_used_ops() if op.name() == f"{flash.name()}_grad"]
     forward = _forward_chain(flash)
     backward = [_backward_chain(flash, grad) for grad in grads]
     chains = [chain for chain in (forward, *backward) if chain is not None]
@@ -32,8 +36,8 @@ def packed_attention(rewriter: Rewriter, flash: Operation) -> None:
     if may_be_overwritten(forward.input) or may_be_overwritten(forward.output):
         return
 
-    settings = (*k.shape[1:], attributes["dropout"])
-    saved = rewriter.insert(flash, "packed_attention", forward.input, seed if seed.initialized() else None, *settings)
+    settings = (ends, *flash.operand_source(1).shape[1:], attributes["dropout"])
+    saved = rewriter.insert(flash, "packed_attention", forward.input, seed, *settings)
     rewriter.retire(forward.ops, (forward.output, saved[0]))
     for grad, chain in zip(grads, chains[1:], strict=True):
         (dqkv,) = rewriter.insert(grad, "packed_attention_backward", forward.input, *saved, chain.input, *settings)

@@ -43,7 +43,7 @@ inline phi::KernelFn function_of(const std::string& name, DataType type, const p
     return [name](phi::KernelContext* call) { transfer(call, current_context(current_device), name == "send_v2"); };
   // To register nothing would make Paddle fall back on the CPU's kernel, which a GPU build does not have.
   if (on_cpu.GetKernelRegisteredType() != phi::KernelRegisteredType::FUNCTION ||
-      (name.rfind("flash_attn", 0) == 0 && type == DataType::FLOAT32))
+      (name.rfind("flash", 0) == 0 && type == DataType::FLOAT32))
     return [=](phi::KernelContext*) { fail("there is no " + name + " in " + phi::DataTypeToString(type)); };
   // A queued launch may outlive its program, and so this function.
   const auto* kept = new std::pair(name, on_cpu);
