@@ -114,6 +114,7 @@ def _workload(config: PlanConfig, flags: dict[str, Any], named: "Gpu | None") ->
     if config.optimize_offload and not gpu:
         warn("--optimize_offload changes nothing on a CPU.")
     workload = Workload(sizes.build(), optimizer, seq_len, gpu, training.hardware, training.parallel, named)
+    workload = dataclasses.replace(workload, documents=config.document_mask)
     if config.use_recompute is False:
         return dataclasses.replace(workload, recomputing=(None,))
     if config.use_recompute or config.recompute_granularity or config.no_recompute_layers:

@@ -44,6 +44,7 @@ class PlanConfig:
     max_seq_len: int | None = option(None, at_least=1, help="As in training.")
     hidden_dropout_prob: float | None = option(None, at_least=0, below=1, help="As in training.")
     attention_probs_dropout_prob: float | None = option(None, at_least=0, below=1, help="As in training.")
+    document_mask: bool = option(False, help="As in training.")
     device: str | None = option(
         None,
         help="What to plan for: `cpu`, `gpu`, or a GPU's name such as `a100-80gb` or `h100`. This machine need not "

@@ -21,7 +21,7 @@ class Activations:
     @property
     def kept(self) -> int:
         """When the most waits for its backward pass."""
-        return self._most_waiting(self._recomputed_layer)
+        return self._most_waiting(self._recomputed_layer) + self._document_masks
 
     @property
     def least_kept(self) -> int:
@@ -115,6 +115,15 @@ class Activations:
         """Elements, not bytes."""
         heads = self.workload.model.config.num_attention_heads // self.choice.layout.mp
         return self._tokens * heads * self.workload.seq_len
+
+    @property
+    def _document_masks(self) -> int:
+        """Without flash attention, each sample in flight has a mask of its own in fp32, which all layers read."""
+        work, layout = self.workload, self.choice.layout
+        if not work.documents or work.flash:
+            return 0
+        waiting = most_waiting(self.stage.index, layout.pp, layout.micro_batches, layout.chunks)
+        return min(waiting, layout.micro_batches) * 4 * self._tokens * work.seq_len
 
     @property
     def _layer(self) -> int:

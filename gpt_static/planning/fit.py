@@ -46,7 +46,8 @@ def fit_layout(
     if workers is None and not config.parallel.dry_run:
         _check_cores(layout)
     gpu = machine.may_use_gpu(config.hardware.device)
-    workload = Workload(model, optimizer, seq_len, gpu, config.hardware, config.parallel)
+    documents = config.documents.document_mask
+    workload = Workload(model, optimizer, seq_len, gpu, config.hardware, config.parallel, documents=documents)
     choice = Choice.of(layout, config.parallel)
     room = _room(workload, local)
     if config.batch.micro_batch_size == "auto":

@@ -122,6 +122,8 @@ class Workload:
     named: Gpu | None = None
     recomputing: tuple[Recompute | None, ...] = (None, *map(Recompute, ("core_attn", "full_attn", "full")))
     """What a search may choose from, the fastest first."""
+    documents: bool = False
+    """Whether attention stops at the ends of documents."""
     _distinct: dict[object, list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
     _stages: dict[tuple[int, ...], list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
     _transforms: dict[object, Transforms] = field(default_factory=dict, init=False, compare=False, repr=False)

@@ -45,12 +45,14 @@ CASES: tuple[Flags, ...] = (
     {**_O2, "amp_dtype": "float16", "scale_loss": 1024},
     {"model_type": _SECOND, **_ATTENTION, **_OFFLOAD},
     {"model_type": _SECOND, **_O2},
+    {"model_type": _SECOND, "document_mask": True, **_O2},
     {"dp_degree": 2, **_OVERLAP},
     {"sharding_degree": 2, "sharding_stage": 1, **_OFFLOAD},
     {"sharding_degree": 2, "sharding_stage": 2, "overlap_comm": False},
     {"sharding_degree": 2, "sharding_stage": 3, **_OVERLAP, **_FULL},
     {"pp_degree": 2},
     {"pp_degree": 2, "virtual_pp_degree": 2, **_OVERLAP},
+    {"pp_degree": 2, "document_mask": True},
     {"mp_degree": 2, "sequence_parallel": True, **_CORE},
     {"mp_degree": 2, **_O2},
     {"pp_degree": 2, "mp_degree": 2},
@@ -106,17 +108,20 @@ def check_layouts(device: str, workers: int, plugins: Sequence[str] = ()) -> Ite
             axes = ("dp", "sharding", "pp", "mp")
             return [case for case in cases if math.prod(case.get(f"{axis}_degree", 1) for axis in axes) <= workers]
 
-        reference = cache(lambda family: train_reference(flags_of({"model_type": family})))
+        @cache
+        def reference(family: str, document_mask: bool) -> tuple[Trace, Reference]:
+            return train_reference(flags_of({"model_type": family, "document_mask": document_mask}))
+
         generated = set()
         for case in () if plugins else fitting(CASES):
             flags, family = flags_of(case), case.get("model_type", _FIRST)
-            expected, model = reference(family)
+            expected, model = reference(family, case.get("document_mask", False))
             yield _attempt(case, "train", partial(_train_like, flags, expected))
             if family not in generated:
                 generated.add(family)
                 yield _attempt({"model_type": family}, "generate", partial(_generate_like, flags, model))
         for case in () if plugins else fitting(_RESUMED):
-            yield _attempt(case, "resume", partial(_resume, flags_of(case), reference(_FIRST)[0]))
+            yield _attempt(case, "resume", partial(_resume, flags_of(case), reference(_FIRST, False)[0]))
         for subject in _without_reference(registry):
             try:
                 expected = train(flags_of(subject))

@@ -25,6 +25,7 @@ from gpt_static.optim.optimizer import Optimizer, make_optimizer, state_kinds, s
 from gpt_static.planning.fit import fit_layout
 from gpt_static.registry import Extension, Registry, load_plugins
 from gpt_static.train.callback import Callback
+from gpt_static.train.document_ends import check_document_ends
 from gpt_static.train.held_out import HeldOut, open_held_out
 from gpt_static.train.tokenizer_choice import choose_tokenizer
 
@@ -125,6 +126,8 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
     is_known = data.eos_id is None or data.eos_id in sizes.end_ids
     model = (sizes if is_known else replace(sizes, eos_token_id=data.eos_id)).build()
     state_kinds(optimizer, model)  # Refuses a faulty declaration.
+    if config.documents.document_mask:
+        warnings += check_document_ends(data.corpora, sizes.end_ids if data.eos_id is None else (data.eos_id,))
     origin.check(model, config.model.model_name_or_path)
     if origin.weights and origin.updates is not None and origin.extensions.optimizer == optimizer.name:
         check_shapes(origin.weights.shapes, {**model.shapes, **state_shapes(optimizer, model)}, origin.folder)

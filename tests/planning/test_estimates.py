@@ -82,6 +82,14 @@ def test_offload_moves_what_the_buckets_move(optimizer, hardware, layout, stage,
         assert Activations(workload, choice, own).update - Activations(plain, choice, own).update >= max(moved)
 
 
+@pytest.mark.parametrize(("hardware", "masks"), [(PRECISIONS[0], 2), (PRECISIONS[1], 0)])
+def test_documents_take_a_mask_for_each_micro_batch_in_flight_without_flash_attention(hardware, masks):
+    plain, choice = Workload(MODEL, ADAMW, 64, True, hardware), Choice(Layout(1, 1, 2, 1, 3, 4))
+    first = plain.stages(choice.layout)[0]
+    added = Activations(replace(plain, documents=True), choice, first).kept - Activations(plain, choice, first).kept
+    assert added == masks * 3 * 64 * 64 * 4
+
+
 @given(st.integers(1, 5), st.integers(1, 6), st.lists(st.integers(1, 20), min_size=1, max_size=4))
 def test_most_held_is_the_peak_of_the_schedule(stages, groups, sizes):
     sizes, count = (sizes[:1], groups) if stages == 1 or len(sizes) == 1 else (sizes, groups * stages)
