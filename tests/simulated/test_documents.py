@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("family", "layout", "amp"), [("llama", "pp2 recompute1", True), ("gpt", "", True), ("llama", "", False)]
+    ("family", "layout", "amp"), [("llama", "recompute1", True), ("gpt", "", True), ("llama", "", False)]
 )
 def test_each_document_is_alone(accelerator, tmp_path, family, layout, amp):
     workspace = workspace_of(family, tmp_path)

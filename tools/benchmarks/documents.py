@@ -35,7 +35,7 @@ def main() -> None:
     shape = replace(SHAPES["small"], seq_len=flags.seq_len, batch=1)
     variants = {"No mask": (flags.lengths[0], False)} | {f"{length:,}": (length, True) for length in flags.lengths}
     with tempfile.TemporaryDirectory() as scratch:
-        commands = {}
+        commands: dict[str, list[str]] = {}
         for name, (length, masked) in variants.items():
             folder = Path(scratch, str(len(commands)))
             write_documents(shape, folder, length)
