@@ -1,6 +1,7 @@
 """Evaluations during training, on fixed samples."""
 
 import math
+from dataclasses import replace
 from typing import Literal
 
 from gpt_static.backend.peers import Peers
@@ -8,6 +9,7 @@ from gpt_static.data.blend import Blend
 from gpt_static.data.samples import Samples
 from gpt_static.program.engine import Engine, Report
 from gpt_static.train.feeder import Feeder
+from gpt_static.train.held_out_scores import score_held_out
 from gpt_static.train.inputs import RunInputs
 from gpt_static.train.records import EvaluationRecord
 
@@ -17,6 +19,15 @@ class Evaluator:
         self._inputs, self._engine, self._feeder, self._peers = inputs, engine, feeder, peers
 
     def evaluate(self, split: Literal["valid", "test"], batches: int, step: int) -> EvaluationRecord | None:
+        """None if there is nothing to score. A validation takes in the held-out sets and the choices."""
+        record = self._split_record(split, batches, step)
+        if split == "valid":
+            held_out, choices = score_held_out(self._inputs, self._engine, self._feeder, self._peers)
+            if held_out or choices:
+                return replace(record or EvaluationRecord(split, step), held_out=held_out, choices=choices)
+        return record
+
+    def _split_record(self, split: Literal["valid", "test"], batches: int, step: int) -> EvaluationRecord | None:
         """Each dataset gets its share of the batches, at least one. The loss is their mean, weighted as in training."""
         blend: Blend | None = getattr(self._inputs.splits, split)
         if blend is None or not batches:

@@ -226,7 +226,8 @@ class Trainer:
         return Reasons.of_all(self._peers.share(self._watch.reasons(self._hooks.take_requests()).number))
 
     def _evaluate(self, split: Literal["valid", "test"], batches: int) -> None:
-        batches = 0 if self._options.check_accuracy else batches
+        if self._options.check_accuracy:
+            return
         if record := self._evaluator.evaluate(split, batches, self.progress.step):
             self._hooks.evaluated(record)
 
