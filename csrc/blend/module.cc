@@ -53,6 +53,21 @@ class Rota {
     return py::make_tuple(datasets, numbers);
   }
 
+  // How many of the first `samples` come from each dataset. It costs what locating the last of them does.
+  std::vector<int64_t> Counts(const int64_t samples) {
+    if (samples < 0) throw std::out_of_range("samples are numbered from 0");
+    const py::gil_scoped_release unlocked;
+    const std::lock_guard<std::mutex> guard(mutex_);
+    const int64_t place = samples % period_;
+    if (place < now_) Restart();
+    while (now_ < place) Draw();
+    std::vector<int64_t> counts = drawn_;
+    for (size_t dataset = 0; dataset < counts.size(); ++dataset) {
+      counts[dataset] += samples / period_ * weights_[dataset];
+    }
+    return counts;
+  }
+
  private:
   using Entry = std::pair<__int128, int64_t>;  // A time, and a dataset.
   using Queue = std::priority_queue<Entry, std::vector<Entry>, std::greater<>>;
@@ -86,5 +101,8 @@ class Rota {
 }  // namespace
 
 PYBIND11_MODULE(_blend, module) {
-  py::class_<Rota>(module, "Rota").def(py::init<const std::vector<int64_t>&>()).def("locate", &Rota::Locate);
+  py::class_<Rota>(module, "Rota")
+      .def(py::init<const std::vector<int64_t>&>())
+      .def("locate", &Rota::Locate)
+      .def("counts", &Rota::Counts);
 }

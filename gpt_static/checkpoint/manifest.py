@@ -5,8 +5,10 @@ import itertools
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
@@ -19,6 +21,8 @@ FORMAT = "gpt-static checkpoint"
 VERSION = 2
 
 _Count = Annotated[int, Meta(ge=0)]
+_Share = Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,999}(/[1-9][0-9]{0,999})?$")]
+_MAY_BE_LEFT_OUT = {"recent", "schedule"}
 _LARGEST_FLOAT32 = 3.4028235e38
 _Measures = tuple[Annotated[float, Meta(ge=-_LARGEST_FLOAT32, le=_LARGEST_FLOAT32)], ...]
 
@@ -30,6 +34,15 @@ class RecentSteps:
     losses: _Measures = ()
     grad_norms: _Measures = ()
     spikes_in_a_row: _Count = 0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Where the learning rate stood, so that a resumed run can tell if it jumps."""
+
+    rate: Annotated[float, Meta(ge=0)]
+    """Before --lr_reference_batch_size scales it."""
+    decay_steps: _Count
 
 
 @dataclass(frozen=True)
@@ -46,16 +59,48 @@ class Progress:
     steps_at_scale: _Count = 0
     recent: RecentSteps | None = None
     """None, or left out of the file, without --skip_spikes."""
+    schedule: Schedule | None = None
+    """Older checkpoints leave it out."""
+
+
+@dataclass(frozen=True)
+class StoredMix:
+    """A mix that the run took up, and when."""
+
+    start_step: _Count
+    start_sample: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    datasets: Annotated[tuple[tuple[str, _Share], ...], Meta(min_length=1)]
+    """Each one's key, which is its fingerprint, and its exact share."""
+
+    @classmethod
+    def of(cls, start_step: int, start_sample: int, shares: Mapping[str, Fraction]) -> Self:
+        return cls(start_step, start_sample, tuple((key, str(share)) for key, share in shares.items()))
+
+    @cached_property
+    def shares(self) -> dict[str, Fraction]:
+        return {key: Fraction(share) for key, share in self.datasets}
 
 
 @dataclass(frozen=True)
 class SampleStream:
-    """What decides sample `i`. A resumed run must have the same."""
+    """What decides sample `i`."""
 
     fingerprint: str
     split: str
     max_seq_len: _Count
     seed: _Count
+    mixes: tuple[StoredMix, ...] = ()
+    """All so far, in order. Older checkpoints leave it out: they have had one, of which `fingerprint` is a hash."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """By key, what the run's records call its datasets."""
+
+    def __post_init__(self) -> None:
+        starts = [(mix.start_step, mix.start_sample) for mix in self.mixes]
+        in_order = all(a == b or (a[0] < b[0] and a[1] < b[1]) for a, b in itertools.pairwise(starts))
+        if starts and not (starts[0] == (1, 0) and starts[1:2] != starts[:1] and in_order):
+            raise ValueError("the mixes do not follow each other from step 1")
+        if any(sum(mix.shares.values()) != 1 for mix in self.mixes):
+            raise ValueError("the shares of a mix do not add up to 1")
 
 
 @dataclass(frozen=True)
@@ -114,6 +159,12 @@ class Manifest:
     stream: SampleStream | None = None
     extensions: Extensions = field(default_factory=Extensions)
 
+    def __post_init__(self) -> None:
+        if self.progress and self.stream and len(self.stream.mixes) > 1:
+            last = self.stream.mixes[-1]
+            if last.start_step > self.progress.step or last.start_sample >= self.progress.consumed_samples:
+                raise ValueError("a mix begins after the checkpoint's step")
+
     def write(self, path: Path) -> None:
         write_json(path, {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)})
 
@@ -140,7 +191,9 @@ class Manifest:
             (RecentSteps, (content.get("progress") or {}).get("recent")),
             (Extensions, content.get("extensions")),
         ):
-            for name in sorted(kind.__dataclass_fields__.keys() - {*given, "recent"}) if given is not None else ():
+            for name in (
+                sorted(kind.__dataclass_fields__.keys() - {*given, *_MAY_BE_LEFT_OUT}) if given is not None else ()
+            ):
                 raise InputError(f"{path} is damaged: {name} is missing.")
         return manifest
 

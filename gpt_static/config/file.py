@@ -1,12 +1,13 @@
 """Flags in a YAML or JSON file."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from gpt_static.config.options import all_options, unknown_names
+from gpt_static.config.options import Compound, all_options, unknown_names
 from gpt_static.errors import InputError
 from gpt_static.files import read_json_object
 
@@ -30,7 +31,8 @@ def read_flags(path: Path, cls: type) -> dict[str, Any]:
     for name in filter(known.__contains__, values):
         value, flag = values[name], known[name]
         items = value if isinstance(value, list) and flag.many else [value]
-        if any(isinstance(item, list | dict) for item in items) or (value is None and flag.default is not None):
+        is_nested = any(isinstance(item, list | dict) for item in items)
+        if not issubclass(flag.kind, Compound) and (is_nested or (value is None and flag.default is not None)):
             problems.append(f"{name} must have one plain value, as --{name} would.")
             continue
         try:
@@ -44,12 +46,15 @@ def read_flags(path: Path, cls: type) -> dict[str, Any]:
 
 def flags_as_yaml(values: Mapping[str, Any]) -> bytes:
     """What `read_flags` reads back."""
-
-    def plain(value: Any) -> Any:
-        return list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
-
-    content = {VERSION_KEY: VERSION} | {name: plain(value) for name, value in values.items() if value is not None}
+    content = {VERSION_KEY: VERSION} | {name: plain_value(value) for name, value in values.items() if value is not None}
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, encoding="utf-8")
+
+
+def plain_value(value: Any) -> Any:
+    """A flag's value, in the types that YAML and JSON have."""
+    if isinstance(value, tuple):
+        return list(map(plain_value, value))
+    return value.plain() if isinstance(value, Compound) else str(value) if isinstance(value, Path) else value
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -60,14 +65,27 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
         raise InputError(f"{path} must hold lines of the form `flag: value`.")
-    values: dict[str, Any] = {}
-    for key, node in root.value:
-        if key.value in values:
-            raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one.")
-        values[key.value] = [*map(_text, node.value)] if isinstance(node, yaml.SequenceNode) else _text(node)
-    return values
+    return _Plain(path).of(root, depth=3)  # type: ignore[no-any-return]
 
 
-def _text(node: yaml.Node) -> Any:
-    """Anything nested stands as an empty mapping, which no flag takes."""
-    return {} if not isinstance(node, yaml.ScalarNode) else None if node.tag.endswith(":null") else node.value
+class _Plain:
+    """Each node is read once at a depth, however many aliases name it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.of = cache(self._of)
+
+    def _of(self, node: yaml.Node, depth: int) -> Any:
+        """What is nested deeper stands as an empty mapping, which no flag takes."""
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if depth == 0:
+            return {}
+        if isinstance(node, yaml.SequenceNode):
+            return [self.of(item, depth - 1) for item in node.value]
+        values = {}
+        for key, item in node.value:
+            if (name := key.value if isinstance(key, yaml.ScalarNode) else "?") in values:
+                raise InputError(f"{self._path}, line {key.start_mark.line + 1}: {name} is given twice. Keep one.")
+            values[name] = self.of(item, depth - 1)
+        return values

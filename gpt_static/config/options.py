@@ -11,7 +11,7 @@ import typing
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from gpt_static.errors import InputError
 
@@ -46,6 +46,19 @@ def plugins_option() -> Any:
     return option((), help="Python files or modules that register families, optimizers or callbacks.")
 
 
+class Compound:
+    """An item of a flag's list that has several parts. Its `str` is what a command line has for it."""
+
+    @classmethod
+    def parse_all(cls, value: Any) -> list[Self]:
+        """The items that one word of a command line, or one entry of a list, stands for."""
+        raise NotImplementedError
+
+    def plain(self) -> Any:
+        """What a config file has for it."""
+        return str(self)
+
+
 @dataclass(frozen=True)
 class Option:
     """One flag, as declared by `option` and the field's annotation."""
@@ -73,9 +86,12 @@ class Option:
         """Return `value`, which is text or already typed, as this flag's type; refuse one out of range."""
         if value is None and self.default in (None, ()):
             return self.default
-        if self.many:
-            return tuple(map(self._parse_one, value if isinstance(value, list | tuple) else [value]))
-        return self._parse_one(value)
+        if not self.many:
+            return self._parse_one(value)
+        items = value if isinstance(value, list | tuple) else [value]
+        if issubclass(kind := self.kind, Compound):
+            return tuple(each for item in items for each in ([item] if type(item) is kind else kind.parse_all(item)))
+        return tuple(map(self._parse_one, items))
 
     def _parse_one(self, value: Any) -> Any:
         if value in self.words:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from gpt_static.config.batch_schedule import BatchSchedule, parse_ramp
 from gpt_static.config.budget import CHOSEN, parse_duration
 from gpt_static.config.file import read_flags
 from gpt_static.config.options import all_options, from_values, option, plugins_option, to_values
+from gpt_static.config.stages import MOST_RANGES, MOST_STAGES, DataStage, StepRange
 from gpt_static.errors import InputError
 
 DEFAULT_SEQ_LEN = 1024
@@ -95,6 +97,37 @@ def parse_split(text: str) -> tuple[float, float, float]:
         raise InputError(f"--split is {text!r}, but must be up to three weights like 949,50,1, the first above 0.")
     train, valid, test = [*weights, 0.0, 0.0][:3]
     return train, valid, test
+
+
+@dataclass(frozen=True)
+class StageOptions:
+    """Data stages."""
+
+    data_stages: tuple[DataStage, ...] = option(
+        (),
+        help="Later mixes, each with the `start_step` that first uses it and an `input_dir`: a list in a config file, "
+        'or JSON like `{"start_step": 8001, "input_dir": "0.5 a 0.5 b"}`.',
+    )
+    allow_data_change: bool = option(
+        False, help="A resumed run takes a new --input_dir from its next step on. Each dataset goes on where it was."
+    )
+    skip_batches: tuple[StepRange, ...] = option(
+        (), help="`A-B ...`: the data of these steps, both ends included, is drawn and not trained on."
+    )
+
+    def __post_init__(self) -> None:
+        for name, most in (("data_stages", MOST_STAGES), ("skip_batches", MOST_RANGES)):
+            if (count := len(getattr(self, name))) > most:
+                raise InputError(f"--{name} has {count:,} entries, and the limit is {most:,}. Join some.")
+        for before, stage in pairwise(self.data_stages):
+            if stage.start_step <= before.start_step:
+                raise InputError(
+                    f"data_stages has start_step {stage.start_step} after {before.start_step}. "
+                    "List the stages in their order, each with a step of its own."
+                )
+
+    def skips(self, step: int) -> bool:
+        return any(steps.first <= step <= steps.last for steps in self.skip_batches)
 
 
 @dataclass(frozen=True)
@@ -310,6 +343,7 @@ class TrainConfig:
 
     model: ModelOptions
     files: FileOptions
+    stages: StageOptions = field(default_factory=StageOptions)
     documents: DocumentOptions = field(default_factory=DocumentOptions)
     scores: ScoreOptions = field(default_factory=ScoreOptions)
     batch: BatchOptions = field(default_factory=BatchOptions)
@@ -321,6 +355,12 @@ class TrainConfig:
     plugins: tuple[str, ...] = plugins_option()
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The flags that are not just at their defaults."""
+
+    def __post_init__(self) -> None:
+        if self.stages.data_stages and self.loop.num_train_epochs:
+            raise InputError(
+                "--num_train_epochs counts passes over one mix, but there are data_stages. Use --max_steps."
+            )
 
     @property
     def has_open_choices(self) -> bool:

@@ -13,26 +13,40 @@ from gpt_static.data.samples import Samples
 _LARGEST_PERIOD = 2**60
 
 
+def make_rota(shares: Sequence[Fraction]) -> _blend.Rota:
+    period = min(math.lcm(*(share.denominator for share in shares)), _LARGEST_PERIOD)
+    return _blend.Rota([max(1, round(share * period)) for share in shares])
+
+
 class Blend:
     """Over any prefix, each dataset is within one sample of its share. Each goes through its own epochs."""
 
-    def __init__(self, parts: Mapping[str, Samples], weights: Sequence[Fraction]) -> None:
+    def __init__(
+        self,
+        parts: Mapping[str, Samples],
+        weights: Sequence[Fraction],
+        rota: _blend.Rota | None = None,
+        firsts: Sequence[int] = (),
+    ) -> None:
+        """`rota` is one that was made for these weights. `firsts` are the samples with which the parts begin."""
         self.parts = parts
         self._in_order = list(parts.values())
         total = sum(weights)
-        shares = [weight / total for weight in weights]
+        self.exact_shares = shares = [weight / total for weight in weights]
         self.shares = dict(zip(parts, map(float, shares), strict=True))
         self.tokens = sum(part.tokens for part in parts.values())
         self.samples_per_epoch = sum(part.samples_per_epoch for part in parts.values())
-        period = min(math.lcm(*(share.denominator for share in shares)), _LARGEST_PERIOD)
-        self._rota = _blend.Rota([max(1, round(share * period)) for share in shares])
+        self.drawn_before = sum(firsts)
+        self._rota = rota or make_rota(shares)
+        self._firsts = np.array(firsts or [0] * len(parts), np.int64)
 
     def windows(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         """[n] sample numbers to [n, seq_len + 1] ids."""
         parts = self._in_order
         if len(parts) == 1:
-            return parts[0].windows(indices)
+            return parts[0].windows(indices + self._firsts[0])
         datasets, numbers = self._rota.locate(indices)
+        numbers += self._firsts[datasets]
         grouped = np.concatenate(
             [parts[dataset].windows(numbers[datasets == dataset]) for dataset in np.unique(datasets)]
         )

@@ -12,6 +12,7 @@ from fractions import Fraction
 
 from gpt_static.data.blend import Blend
 from gpt_static.data.corpus import Corpus, check_dataset_count, find_prefixes, open_corpus
+from gpt_static.data.splits import Splits
 from gpt_static.errors import InputError
 from gpt_static.tokenizer.identity import check_alike
 from gpt_static.tokenizer.spec import TokenizerSpec
@@ -43,9 +44,9 @@ class Mixture:
         self.eos_id = self.tokenizer.eos_id if self.tokenizer else None
         self.warnings: tuple[str, ...] = ()
 
-    def check_tokenizers(self, allow_mismatch: bool) -> None:
+    def check_tokenizers(self, allow_mismatch: bool, where: str = "--input_dir") -> None:
         known = ((name, corpus.tokenizer) for name, corpus in self.corpora.items() if corpus.tokenizer)
-        uses = ((f"{name} in --input_dir was made with", tokenizer) for name, tokenizer in known)
+        uses = ((f"{name} in {where} was made with", tokenizer) for name, tokenizer in known)
         fix = "Prepare them with one, name one dataset by its prefix, or train with --allow_tokenizer_mismatch."
         self.warnings = check_alike(uses, fix, allow=allow_mismatch, ends=True)
 
@@ -63,16 +64,21 @@ class Mixture:
         for corpus in self.corpora.values():
             corpus.check_ids(vocab_size)
 
-    def split(self, weights: tuple[float, float, float], seq_len: int, seed: int) -> Blends:
-        """Split each dataset by itself, and blend the parts."""
+    def split(
+        self, weights: tuple[float, float, float], seq_len: int, seed: int, known: dict[str, Splits] | None = None
+    ) -> Blends:
+        """Split each dataset by itself, and blend the parts. Mixtures that are given one `known` share their parts."""
         splits, notes = {}, []
+        known = {} if known is None else known
         for name, corpus in self.corpora.items():
             label = f"{name}: " if len(self.corpora) > 1 else ""
-            try:
-                splits[name] = corpus.split(weights, seq_len, seed)
-            except InputError as error:
-                raise InputError(f"{label}{error}") from None
-            notes += [label + note for note in splits[name].notes]
+            if corpus.prefix not in known:
+                try:
+                    known[corpus.prefix] = corpus.split(weights, seq_len, seed)
+                except InputError as error:
+                    raise InputError(f"{label}{error}") from None
+                notes += [label + note for note in known[corpus.prefix].notes]
+            splits[name] = known[corpus.prefix]
         sizes = [Fraction(split.train.samples_per_epoch if split.train else 1) for split in splits.values()]
 
         def blend(part: str) -> Blend | None:
@@ -84,34 +90,46 @@ class Mixture:
 
 def open_mixture(input_dir: str, blend: str = "size", allow_tokenizer_mismatch: bool = False) -> Mixture:
     """Open a prefix, every dataset in a folder, or weighted prefixes such as "0.3 a 0.7 b"."""
-    mixture = _open(input_dir, blend)
+    mixture = Shelf().open(input_dir, blend)
     mixture.check_tokenizers(allow_tokenizer_mismatch)
     return mixture
 
 
-def _open(input_dir: str, blend: str) -> Mixture:
-    weighted = parse_weighted(input_dir)
-    if weighted is None:
-        corpora = _open_all(find_prefixes(input_dir))
-        return Mixture(_by_name(corpora), [Fraction(1)] * len(corpora) if blend == "equal" else None)
-    if blend == "equal":
-        raise InputError("--blend is equal, but --input_dir gives weights. Drop one of them.")
-    check_dataset_count(len(weighted), "--input_dir")
-    return Mixture(_by_name(_open_all([path for _, path in weighted])), [weight for weight, _ in weighted])
+class Shelf:
+    """Opens a dataset once, however many mixtures have it.
 
+    Datasets take at most a quarter of the process's descriptors, and share one copy of their tokenizer's files.
+    """
 
-def _open_all(paths: Sequence[str]) -> list[Corpus]:
-    """Datasets take at most a quarter of the process's descriptors, and share one copy of their tokenizer's files."""
-    kept_open = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_KEPT_OPEN)
-    corpora: list[Corpus] = []
-    tokenizers: dict[str, TokenizerSpec] = {}
-    for corpus in map(open_corpus, paths):
-        if len(corpora) >= kept_open:
-            corpus.store.release()
-        if corpus.tokenizer and corpus.tokenizer == tokenizers.setdefault(corpus.tokenizer.name, corpus.tokenizer):
-            corpus.tokenizer = tokenizers[corpus.tokenizer.name]
-        corpora.append(corpus)
-    return corpora
+    def __init__(self) -> None:
+        self._kept_open = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_KEPT_OPEN)
+        self._corpora: dict[str, Corpus] = {}
+        self._by_path: dict[str, Corpus] = {}
+        self._tokenizers: dict[str, TokenizerSpec] = {}
+
+    def open(self, input_dir: str, blend: str) -> Mixture:
+        weighted = parse_weighted(input_dir)
+        if weighted is None:
+            corpora = [self._corpus(prefix) for prefix in find_prefixes(input_dir)]
+            return Mixture(_by_name(corpora), [Fraction(1)] * len(corpora) if blend == "equal" else None)
+        if blend == "equal":
+            raise InputError("--blend is equal, but --input_dir gives weights. Drop one of them.")
+        check_dataset_count(len(weighted), "--input_dir")
+        return Mixture(_by_name([self._corpus(path) for _, path in weighted]), [weight for weight, _ in weighted])
+
+    def whole(self) -> Mixture:
+        """Of every dataset that has been opened."""
+        return Mixture(_by_name(list(self._corpora.values())), None)
+
+    def _corpus(self, path: str) -> Corpus:
+        if path not in self._by_path:
+            corpus, tokenizers = open_corpus(path), self._tokenizers
+            if len(self._corpora) >= self._kept_open:
+                corpus.store.release()
+            if corpus.tokenizer and corpus.tokenizer == tokenizers.setdefault(corpus.tokenizer.name, corpus.tokenizer):
+                corpus.tokenizer = tokenizers[corpus.tokenizer.name]
+            self._by_path[path] = self._corpora.setdefault(os.path.abspath(corpus.prefix), corpus)
+        return self._by_path[path]
 
 
 def parse_weighted(text: str) -> list[tuple[Fraction, str]] | None:

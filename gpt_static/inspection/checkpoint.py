@@ -28,6 +28,11 @@ def describe_checkpoint(path: Path, registry: Registry) -> dict[str, Any]:
         records = {"progress": weights.manifest.progress, "data": weights.manifest.stream}
         facts |= {name: dataclasses.asdict(record) for name, record in records.items() if record}
         facts.get("progress", {}).pop("recent", None)
+        facts.get("progress", {}).pop("schedule", None)
+        if stream := weights.manifest.stream:
+            del facts["data"]["mixes"], facts["data"]["names"]
+            if len(stream.mixes) > 1:
+                facts["data"]["mixes_from_step"] = [mix.start_step for mix in stream.mixes]
     try:
         origin.check(model, path)
         problems = [

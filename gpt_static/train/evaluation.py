@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Literal
 
 from gpt_static.backend.peers import Peers
-from gpt_static.data.blend import Blend
 from gpt_static.data.samples import Samples
 from gpt_static.program.engine import Engine, Report
 from gpt_static.train.feeder import Feeder
@@ -28,17 +27,19 @@ class Evaluator:
         return record
 
     def _split_record(self, split: Literal["valid", "test"], batches: int, step: int) -> EvaluationRecord | None:
-        """Each dataset gets its share of the batches, at least one. The loss is their mean, weighted as in training."""
-        blend: Blend | None = getattr(self._inputs.splits, split)
-        if blend is None or not batches:
+        """The loss is the mean of the datasets', weighted as at this step.
+
+        Each gets the share of the batches with which it joined the run, and so the same samples in every stage.
+        """
+        timeline = self._inputs.timeline
+        parts = list(timeline.scored(split, step))
+        if not parts or not batches:
             return None
-        scores = {
-            name: self._score(part, math.ceil(blend.shares[name] * batches)) for name, part in blend.parts.items()
-        }
+        scores = {part.name: self._score(part.samples, math.ceil(part.first_share * batches)) for part in parts}
         losses = {name: score.loss for name, score in scores.items()}
-        loss = sum(blend.shares[name] * losses[name] for name in losses)
+        loss = sum(part.share * losses[part.name] for part in parts)
         tokens = round(sum(score.tokens for score in scores.values()))
-        return EvaluationRecord(split, step, loss, tokens, losses if len(losses) > 1 else None)
+        return EvaluationRecord(split, step, loss, tokens, losses if timeline.has_several or len(parts) > 1 else None)
 
     def _score(self, samples: Samples, batches: int) -> Report:
         """On the first samples: the same ones each time, and none twice."""

@@ -10,6 +10,7 @@ from itertools import islice
 from gpt_static.backend.peers import Peers
 from gpt_static.data.batches import Windows, read_narrow
 from gpt_static.data.blend import Blend
+from gpt_static.data.legs import Legs
 from gpt_static.data.samples import Samples
 from gpt_static.train.inputs import RunInputs
 from gpt_static.train.workers.patience import in_background, patiently
@@ -24,12 +25,12 @@ class Feeder:
     replica: int
     peers: Peers
 
-    def batch(self, samples: Samples | Blend, drawn: range, limit: int | None = None) -> Windows:
+    def batch(self, samples: Samples | Blend | Legs, drawn: range, limit: int | None = None) -> Windows:
         """Of the global batch of the samples `drawn`. Samples from `limit` on are masked."""
         # The first batch of an epoch builds its index.
         return patiently(self.peers, _ACTIVITY, partial(self.read, samples, drawn, limit))
 
-    def read(self, samples: Samples | Blend, drawn: range, limit: int | None = None) -> Windows:
+    def read(self, samples: Samples | Blend | Legs, drawn: range, limit: int | None = None) -> Windows:
         """The same, without a word to the other workers."""
         layout, vocab_size = self.inputs.layout, self.inputs.model.config.vocab_size
         share = len(drawn) // layout.replicas
@@ -43,7 +44,7 @@ class ReadAhead:
     """The training batches, in order. Several workers read two steps ahead, so that each step can carry the news that
     all have the next batch. Only where one has not do they wait for it together."""
 
-    def __init__(self, feeder: Feeder, samples: Samples | Blend, draws: Iterable[range]) -> None:
+    def __init__(self, feeder: Feeder, samples: Legs, draws: Iterable[range]) -> None:
         self._feeder, self._samples, self._draws = feeder, samples, iter(draws)
         self._coming: deque[Future[Windows]] = deque()
 

@@ -1,7 +1,7 @@
 """A run's inputs, opened and checked against each other. None of it needs Paddle."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from gpt_static.config.model import ModelConfig
 from gpt_static.config.profiler import ProfilerOptions, parse_profiler_options
 from gpt_static.config.train import DEFAULT_SEQ_LEN, TrainConfig, parse_split
 from gpt_static.data.batches import Masking
-from gpt_static.data.mixture import Blends, Mixture, open_mixture
+from gpt_static.data.mixture import Blends, Mixture
 from gpt_static.errors import InputError
 from gpt_static.interchange.companions import Companions, companions_of
 from gpt_static.interchange.origin import Origin, open_model
@@ -26,6 +26,8 @@ from gpt_static.planning.fit import fit_layout
 from gpt_static.registry import Extension, Registry, load_plugins
 from gpt_static.train.callback import Callback
 from gpt_static.train.held_out import HeldOut, open_held_out
+from gpt_static.train.mixes import Mix, open_stages, split_stages
+from gpt_static.train.timeline import Past, Timeline
 from gpt_static.train.tokenizer_choice import choose_tokenizer
 
 
@@ -38,13 +40,25 @@ class RunInputs:
     optimizer: Optimizer
     layout: Layout
     data: Mixture
-    splits: Blends
+    """The datasets of all stages."""
+    mixes: tuple[Mix, ...]
+    """That of --input_dir, and then those of `data_stages`."""
     stream: SampleStream
     companions: Companions
     profiler: ProfilerOptions | None
     held_out: HeldOut
     total_samples: int | None = None
     """What --num_train_epochs asks for."""
+    past: Past = field(default_factory=Past)
+
+    @property
+    def splits(self) -> Blends:
+        """Of --input_dir."""
+        return self.mixes[0].splits
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.mixes, self.data, self.past, self.batches)
 
     @property
     def seq_len(self) -> int:
@@ -118,7 +132,7 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
     optimizer = make_optimizer(config.optimizer, registry)
     seq_len = sequence_length(config, origin.config)
     layout = choose_layout(origin.config, seq_len, config.parallel, config.batch, workers)
-    data = open_mixture(config.files.input_dir, config.files.blend, config.model.allow_tokenizer_mismatch)
+    data, mixtures = open_stages(config)
     tokenizer, warnings = choose_tokenizer(config, data, origin)
     data.check_ids(origin.config.vocab_size)
     sizes = model_config(config, origin.config, registry)
@@ -130,11 +144,10 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
         check_shapes(origin.weights.shapes, {**model.shapes, **state_shapes(optimizer, model)}, origin.folder)
     weights = parse_split(config.files.split)
     shares = ",".join(f"{weight / sum(weights):.9g}" for weight in weights)
-    splits = data.split(weights, seq_len, config.loop.seed)
+    mixes = split_stages(config, mixtures, seq_len)
     total_samples = None
     if epochs := config.loop.num_train_epochs:
-        assert splits.train is not None
-        total_samples = math.ceil(Fraction(str(epochs)) * splits.train.samples_per_epoch)
+        total_samples = math.ceil(Fraction(str(epochs)) * mixes[0].train.samples_per_epoch)
         steps = config.batch.schedule(layout.global_batch_size).steps_until(0, total_samples)
         config = replace(config, loop=replace(config.loop, max_steps=steps, num_train_epochs=None))
     return RunInputs(
@@ -145,8 +158,8 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
         optimizer,
         fit_layout(config, model, optimizer, seq_len, layout, workers),
         data,
-        splits,
-        SampleStream(data.fingerprint, shares, seq_len, config.loop.seed),
+        mixes,
+        SampleStream(mixes[0].data.fingerprint, shares, seq_len, config.loop.seed),
         companions_of(sizes, tokenizer, origin.folder),
         _profiler(config),
         open_held_out(config, sizes, tokenizer, seq_len),

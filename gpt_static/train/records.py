@@ -36,7 +36,7 @@ class TrainRecord:
     """The model's extra loss terms, and what callbacks have logged."""
     batch_size: int | None = None
     """In a run with a ramp."""
-    skip_cause: Literal["not_finite", "loss_spike", "grad_norm_spike"] | None = None
+    skip_cause: Literal["not_finite", "loss_spike", "grad_norm_spike", "skip_batches"] | None = None
     spike_limit: float | None = None
     """What the number that spiked was above."""
     layer_grad_norms: dict[str, float] | None = None

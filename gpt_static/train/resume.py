@@ -2,11 +2,11 @@
 
 import dataclasses
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpt_static.checkpoint.manifest import NewerFormatError
+from gpt_static.checkpoint.manifest import NewerFormatError, SampleStream
 from gpt_static.checkpoint.native import NativeCheckpoint, is_native
 from gpt_static.checkpoint.run_folder import checkpoint_folder, saved_steps
 from gpt_static.checkpoint.tensors import check_shapes
@@ -16,6 +16,9 @@ from gpt_static.model.config_file import read_config_file
 from gpt_static.optim.optimizer import state_shapes
 from gpt_static.registry import MissingPluginError
 from gpt_static.train.inputs import RunInputs
+from gpt_static.train.learning_rate import jump_warning, schedule_at
+from gpt_static.train.mix_history import take_over
+from gpt_static.train.report.run_config import recorded_configs
 
 _ELSEWHERE = "use another --output_dir"
 _FLAGS = ("split", "max_seq_len", "seed")
@@ -69,13 +72,39 @@ def find_resume_point(inputs: RunInputs, verify: Callable[[NativeCheckpoint], No
 
 
 def going_on(inputs: RunInputs, point: ResumePoint) -> RunInputs:
-    """With the steps that --num_train_epochs leaves: the steps so far may have had another batch size."""
-    progress = point.checkpoint and point.checkpoint.manifest.progress
-    if inputs.total_samples is None or not progress:
+    """With the mixes that the checkpoint has had, and the steps that --num_train_epochs leaves."""
+    if point.checkpoint is None:
         return inputs
+    folder, manifest = point.checkpoint.folder, point.checkpoint.manifest
+    progress, stream = manifest.progress, manifest.stream
+    assert progress and stream
+    inputs = dataclasses.replace(inputs, past=take_over(inputs, folder, progress, stream))
+    if inputs.total_samples is None:
+        return inputs
+    if len(inputs.timeline.stages) > 1:
+        raise InputError(
+            f"--num_train_epochs counts passes over one mix, but this run's changes at step "
+            f"{inputs.timeline.stages[1].start_step}. Use --max_steps; {folder} is at step {progress.step}."
+        )
+    # The steps so far may have had another batch size.
     left = inputs.batches.steps_until(progress.consumed_samples, inputs.total_samples)
     loop = dataclasses.replace(inputs.config.loop, max_steps=progress.step + left)
     return dataclasses.replace(inputs, config=dataclasses.replace(inputs.config, loop=loop))
+
+
+def resume_warnings(inputs: RunInputs, point: ResumePoint) -> Iterator[str]:
+    """For what `going_on` has returned."""
+    for step, cause in point.passed_over.items():
+        yield f"Passing over model_{step}, which is kept. {cause}"
+    yield from inputs.past.warnings
+    progress, config = inputs.past.progress, inputs.config
+    if point.checkpoint is None or progress.step >= config.loop.max_steps:
+        return
+    before = progress.schedule
+    if before is None and (then := next(recorded_configs(point.checkpoint.folder.parent), None)):
+        before = schedule_at(then.optimizer, then.loop.max_steps, progress.step)
+    if before and (warning := jump_warning(config.optimizer, config.loop.max_steps, progress.step, before)):
+        yield warning
 
 
 def _open(folder: Path, inputs: RunInputs) -> NativeCheckpoint:
@@ -103,11 +132,10 @@ def _check_fit(checkpoint: NativeCheckpoint, inputs: RunInputs) -> None:
             f"Cannot resume from {folder} with {inputs.optimizer.name}: it holds the state of {stored.optimizer}. "
             f"Pass {shlex.join(['--optimizer', stored.optimizer, *plugin])}, or {_ELSEWHERE}."
         )
-    then = read_config_file(folder, inputs.registry).config.architecture() | dataclasses.asdict(stream)
-    now = inputs.model.config.architecture() | dataclasses.asdict(inputs.stream)
-    labels = {"fingerprint": "the data's fingerprint (--input_dir)", **{name: f"--{name}" for name in _FLAGS}}
+    then = read_config_file(folder, inputs.registry).config.architecture() | _stream_flags(stream)
+    now = inputs.model.config.architecture() | _stream_flags(inputs.stream)
     differing = (key for key in now if then.get(key, now[key]) != now[key])
-    changes = [f"{labels.get(key, key)} was {then[key]} and is now {now[key]}" for key in differing]
+    changes = [f"{key} was {then[key]} and is now {now[key]}" for key in differing]
     if changes:
         raise InputError(f"Cannot resume from {folder}: {'; '.join(changes)}. Change it back, or {_ELSEWHERE}.")
     if inputs.total_samples is None and progress.step > inputs.config.loop.max_steps:
@@ -115,3 +143,7 @@ def _check_fit(checkpoint: NativeCheckpoint, inputs: RunInputs) -> None:
             f"{folder} is at step {progress.step}, past --max_steps {inputs.config.loop.max_steps}. "
             f"Raise that, or {_ELSEWHERE}."
         )
+
+
+def _stream_flags(stream: SampleStream) -> dict[str, object]:
+    return {f"--{name}": getattr(stream, name) for name in _FLAGS}

@@ -152,7 +152,8 @@ class Saver:
     def _publish(self, folder: Path, progress: Progress, callbacks: Mapping[str, Any]) -> None:
         inputs = self._inputs
         inputs.companions.save(self._staging)
-        counters, stream = (progress, inputs.stream) if self._with_state else (None, None)
+        stream = inputs.timeline.stream(inputs.stream, progress.step) if self._with_state else None
+        counters = progress if self._with_state else None
         native.write_manifest(
             self._staging, self._peers.size, counters, stream, replace(inputs.extensions, callbacks=callbacks)
         )

@@ -1,5 +1,6 @@
 """One worker's run: set up, then step, validate and save."""
 
+import math
 import signal
 import time
 from contextlib import ExitStack, closing
@@ -22,7 +23,7 @@ from gpt_static.train.evaluation import Evaluator
 from gpt_static.train.feeder import Feeder, ReadAhead
 from gpt_static.train.hooks import Hooks, Request
 from gpt_static.train.inputs import RunInputs
-from gpt_static.train.learning_rate import learning_rate
+from gpt_static.train.learning_rate import learning_rate, schedule_at
 from gpt_static.train.loss_scale import LossScaler
 from gpt_static.train.records import Pace, TrainRecord
 from gpt_static.train.report.console import Console
@@ -30,7 +31,7 @@ from gpt_static.train.report.metrics import METRICS, Metrics
 from gpt_static.train.report.profiling import Profiler
 from gpt_static.train.report.run_config import resolved_flags, save_run_config
 from gpt_static.train.report.summary import describe_run
-from gpt_static.train.resume import find_resume_point, going_on
+from gpt_static.train.resume import find_resume_point, going_on, resume_warnings
 from gpt_static.train.saver import Saver
 from gpt_static.train.spikes import MOST_IN_A_ROW, SpikeGuard
 from gpt_static.train.workers.agreement import check_same_inputs, check_shared_folder, verify_together
@@ -58,7 +59,7 @@ class Trainer:
         check_same_inputs(inputs, peers)
         check_shared_folder(output_dir, peers)
         resume = find_resume_point(inputs, partial(verify_together, peers))
-        inputs = going_on(inputs, resume)
+        inputs = patiently(peers, "comparing the data with the checkpoint", partial(going_on, inputs, resume))
         config = inputs.config
         self._inputs, self._peers, self._options = inputs, peers, config.loop
         peers.connect(rings.shared())
@@ -74,15 +75,13 @@ class Trainer:
         self._console = Console(silent=not peers.is_first, logging_freq=config.loop.logging_freq, workers=peers.size)
         for line in describe_run(inputs, strategy, device, resume.checkpoint):
             self._console.say(line)
-        for warning in inputs.origin.warnings:
+        for warning in (*inputs.origin.warnings, *resume_warnings(inputs, resume)):
             self._console.warn(warning)
-        for step, cause in resume.passed_over.items():
-            self._console.warn(f"Passing over model_{step}, which is kept. {cause}")
         self._hooks = Hooks(peers.rank, inputs.callbacks)
         self.progress = self._load(resume.checkpoint)
         draws = inputs.batches.draws(self.progress.consumed_samples, config.loop.max_steps - self.progress.step)
-        assert inputs.splits.train is not None
-        self._batches = resources.enter_context(closing(ReadAhead(feeder, inputs.splits.train, draws)))
+        trained = (drawn for step, drawn in enumerate(draws, self.progress.step + 1) if not config.stages.skips(step))
+        self._batches = resources.enter_context(closing(ReadAhead(feeder, inputs.timeline.samples, trained)))
         self._hooks.states()  # One that cannot be saved is refused now, not hours into the run.
         _write_programs(self.engine, output_dir, peers.rank)
 
@@ -132,8 +131,7 @@ class Trainer:
 
     def advance(self) -> TrainRecord:
         """One step."""
-        inputs, before, samples = self._inputs, self.progress, self._inputs.splits.train
-        assert samples is not None
+        inputs, before = self._inputs, self.progress
         if self._skips >= MAX_SKIPS:
             self.saver.finish()
             raise RunError(
@@ -141,9 +139,11 @@ class Trainer:
                 f"Those updates were skipped. {self.saver.fallback()}"
             )
         started, step, size = time.perf_counter(), before.step + 1, len(inputs.batches.draw(before.consumed_samples))
+        rate = learning_rate(inputs.config.optimizer, self._options.max_steps, step, size)
+        if inputs.config.stages.skips(step):
+            return self._pass_over(size, rate)
         batch = self._batches.take(all_ready=self._all_ready)
         read = time.perf_counter()
-        rate = learning_rate(inputs.config.optimizer, self._options.max_steps, step, size)
         scale = self._scaler.scale(before) if self._scaler else None
         settings = StepSettings(step, before.updates + 1, rate, scale or 1.0, size)
         if self._guard:
@@ -155,11 +155,10 @@ class Trainer:
         curable = self._scaler is not None and self._scaler.can_back_off(before)
         self._skips = 0 if report.is_finite else self._skips + (not curable)
         self.progress = after = replace(
-            self._scaler.after(before, overflowed=not report.is_finite) if self._scaler else before,
-            step=step,
+            self._moved_on(
+                self._scaler.after(before, overflowed=not report.is_finite) if self._scaler else before, size
+            ),
             updates=before.updates + (not report.skipped),
-            consumed_samples=before.consumed_samples + size,
-            consumed_tokens=before.consumed_tokens + tokens,
             recent=self._remember(step, before.recent or RecentSteps(), report),
         )
         peaks, reasons, ready = zip(*report.notes, strict=True)
@@ -167,12 +166,41 @@ class Trainer:
         peak, self._noted = max(max(peaks) << 20, self._peers.device.peak_memory()), Reasons.of_all(reasons)
         speed = tokens / seconds
         counts = after.consumed_samples, after.consumed_tokens, speed, speed * self._token_flops, peak
-        epoch = before.consumed_samples // samples.samples_per_epoch
-        position = inputs.batches.steps_until(epoch * samples.samples_per_epoch, before.consumed_samples + 1) - 1
-        pace = Pace(epoch, position, tokens, read - started, seconds)
+        pace = Pace(*self._place(before), tokens, read - started, seconds)
         outcome = scale, report.skipped or None
         record = TrainRecord(step, report.loss, rate, report.grad_norm, *counts, pace, *outcome)
-        return self._detailed(record, settings, report)
+        return self._detailed(self._in_schedule(record, size), settings, report)
+
+    def _pass_over(self, size: int, rate: float) -> TrainRecord:
+        """A step of --skip_batches. Nothing is read or computed, so the workers need a word of their own."""
+        before = self.progress
+        self.progress = after = self._moved_on(before, size)
+        self._noted = Reasons.of_all(self._peers.share(self._watch.reasons().number))
+        counts = after.consumed_samples, after.consumed_tokens, math.nan, math.nan, self._peers.device.peak_memory()
+        pace = Pace(*self._place(before), 0, 0.0, 0.0)
+        record = TrainRecord(after.step, math.nan, rate, math.nan, *counts, pace, skipped=True)
+        return self._in_schedule(replace(record, skip_cause="skip_batches"), size)
+
+    def _moved_on(self, before: Progress, size: int) -> Progress:
+        """With the counters that every step advances, whether it updates or not."""
+        return replace(
+            before,
+            step=before.step + 1,
+            consumed_samples=before.consumed_samples + size,
+            consumed_tokens=before.consumed_tokens + size * self._inputs.seq_len,
+            schedule=schedule_at(self._inputs.config.optimizer, self._options.max_steps, before.step + 1),
+        )
+
+    def _place(self, before: Progress) -> tuple[int, int]:
+        """The next step's epoch over the datasets of its mix, and its number in that epoch."""
+        timeline, first = self._inputs.timeline, before.consumed_samples
+        per_epoch = timeline.mix_at(before.step + 1).train.samples_per_epoch
+        epoch, into = divmod(timeline.samples.drawn_before(first), per_epoch)
+        return epoch, self._inputs.batches.steps_until(first - into, first + 1) - 1
+
+    def _in_schedule(self, record: TrainRecord, size: int) -> TrainRecord:
+        stage = self._inputs.timeline.changes_until(record.step)
+        return replace(record, batch_size=size if self._inputs.batches.ramp else None, data_stage=stage or None)
 
     def _remember(self, step: int, recent: RecentSteps, report: Report) -> RecentSteps | None:
         """The window of --skip_spikes after a step. One that overflowed or was all masked tells nothing."""
@@ -192,7 +220,6 @@ class Trainer:
         return replace(
             record,
             extras={**report.terms},
-            batch_size=settings.batch_size if self._inputs.batches.ramp else None,
             skip_cause=report.spike if report.is_finite else "not_finite",
             spike_limit=settings.limits[report.spike == "grad_norm_spike"] if report.spike else None,
             layer_grad_norms=gradients,
@@ -201,10 +228,12 @@ class Trainer:
 
     def _prove_last(self) -> None:
         """No update follows the last checkpoint, so a forward pass must show that it is good."""
-        assert self._inputs.splits.train is not None
-        size = self._inputs.layout.global_batch_size
-        first = max(0, self.progress.consumed_samples - size)
-        batch = self._feeder.batch(self._inputs.splits.train, range(first, first + size))
+        inputs, step, consumed = self._inputs, self.progress.step, self.progress.consumed_samples
+        timeline, size = inputs.timeline, inputs.layout.global_batch_size
+        # The datasets of an earlier stage may not be open, and a batch that was passed over may be unreadable.
+        first = max(timeline.stages[timeline.changes_until(step)].start_sample, consumed - size)
+        first = consumed if inputs.config.stages.skips(step) else first
+        batch = self._feeder.batch(timeline.samples, range(first, first + size))
         with self._peers.watching("checking the last checkpoint"):
             diverged = not self.engine.evaluate(batch).is_finite
         if diverged:

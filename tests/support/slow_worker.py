@@ -28,6 +28,6 @@ def slow_down(owner, name):
 
 
 if os.environ["PADDLE_TRAINER_ID"] == "1":
-    for place in ((inputs, "open_mixture"), (State, "load"), (_index, "shuffled"), (native, "write_pieces")):
+    for place in ((inputs, "open_stages"), (State, "load"), (_index, "shuffled"), (native, "write_pieces")):
         slow_down(*place)
 main(["train", *sys.argv[1:], f"--comm_timeout={TIMEOUT}"])

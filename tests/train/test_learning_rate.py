@@ -1,3 +1,4 @@
+import re
 from itertools import pairwise
 
 import pytest
@@ -5,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt_static.config.train import OptimizerOptions
-from gpt_static.train.learning_rate import learning_rate
+from gpt_static.train.learning_rate import jump_warning, learning_rate, schedule_at
 
 
 @pytest.mark.parametrize(
@@ -48,3 +49,19 @@ def test_rises_then_falls_within_bounds(steps, warmup_rate, floor, style):
     assert all(a >= b >= floor for a, b in pairwise(rates[peak:]))
     assert max(rates) <= 1.0
     assert rates[-1] == floor
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "message"),
+    [
+        ({}, {}, "from 1e-05 at step 100 to 5.*step 101.*was 100 and is now 200.*pass --decay_steps 100"),
+        ({}, {"decay_steps": 100}, None),
+        ({"min_lr": 0}, {"min_lr": 0}, "from 0 at step 100"),
+        ({"lr_decay_style": "constant"}, {"lr_decay_style": "wsd"}, None),
+        ({"lr_decay_style": "constant"}, {"lr_decay_style": "constant", "max_lr": 3e-5}, "flags of its schedule"),
+        ({"warmup_steps": 150}, {"warmup_steps": 150}, None),
+    ],
+)
+def test_a_jump_on_extending_a_run(then, now, message):
+    warning = jump_warning(OptimizerOptions(**now), 200, 100, schedule_at(OptimizerOptions(**then), 100, 100))
+    assert re.search(message, warning) if message else warning is None

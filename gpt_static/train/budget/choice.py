@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpt_static.config.budget import CHOSEN, parse_duration
-from gpt_static.config.train import TrainConfig, given_flags, parse_split, train_config
-from gpt_static.data.mixture import open_mixture
+from gpt_static.config.train import TrainConfig, given_flags, train_config
 from gpt_static.errors import InputError
 from gpt_static.interchange.origin import open_model
 from gpt_static.planning import recipe
@@ -14,6 +13,7 @@ from gpt_static.planning.fit import least_micro_batches
 from gpt_static.registry import load_plugins
 from gpt_static.tokenizer.loading import load_tokenizer
 from gpt_static.train.inputs import sequence_length
+from gpt_static.train.mixes import open_stages, split_stages
 
 _LEAST_WIDTH_FOR_16_BITS = 128
 """On a CPU. Below it, the casts cost what the products save."""
@@ -41,7 +41,12 @@ class Budget:
     @classmethod
     def open(cls, config: TrainConfig, workers: int | None) -> "Budget":
         model, parallel = config.model, config.parallel
-        data = open_mixture(config.files.input_dir, config.files.blend, model.allow_tokenizer_mismatch)
+        if config.stages.data_stages and "max_steps" not in config.given:
+            raise InputError(
+                "--time_budget chooses the number of steps, so the start_step of data_stages might come anywhere or "
+                "never. Give --max_steps; or add the stages when the run is resumed."
+            )
+        whole, mixtures = open_stages(config)
         seq_len = model.max_seq_len
         if model.model_name_or_path:
             origin = open_model(model.model_name_or_path, load_plugins(config.plugins))
@@ -53,15 +58,14 @@ class Budget:
             vocab_size, seq_len = origin.config.vocab_size, sequence_length(config, origin.config)
         elif name := model.tokenizer_name_or_path:
             vocab_size = load_tokenizer(name).spec.vocab_size
-        elif data.tokenizer:
-            vocab_size = data.tokenizer.vocab_size
+        elif whole.tokenizer:
+            vocab_size = whole.tokenizer.vocab_size
         else:
             raise InputError(
                 f"--time_budget must know the vocabulary, and {config.files.input_dir} does not record its tokenizer. "
                 "Name it with --tokenizer_name_or_path, or name a model."
             )
-        train = data.split(parse_split(config.files.split), seq_len or recipe.context(1), config.loop.seed).train
-        assert train is not None
+        train = split_stages(config, {1: mixtures[1]}, seq_len or recipe.context(1))[0].train
         tokens = 1 / sum(share**2 / train.parts[name].tokens for name, share in train.shares.items())
         others = parallel.pp_degree * parallel.mp_degree
         replicas = max(1, workers // others) if workers else (parallel.dp_degree or 1) * parallel.sharding_degree

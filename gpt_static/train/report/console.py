@@ -48,6 +48,9 @@ class Console(Callback):
 
     def on_step(self, run: Run, record: TrainRecord) -> None:
         pace = record.pace
+        if record.skip_cause == "skip_batches":
+            self.say(f"Step {record.step}: its data is passed over, by --skip_batches.")
+            return
         if record.spike_limit is not None:
             is_loss = record.skip_cause == "loss_spike"
             what = f"loss spiked to {record.loss:.6g}" if is_loss else f"gradient norm spiked to {record.grad_norm:.6g}"

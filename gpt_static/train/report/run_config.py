@@ -1,7 +1,13 @@
 """The file from which a run can be repeated."""
 
-from gpt_static.config.file import flags_as_yaml
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from gpt_static.config.file import flags_as_yaml, plain_value, read_flags
 from gpt_static.config.options import to_values
+from gpt_static.config.train import TrainConfig, train_config
+from gpt_static.errors import InputError
 from gpt_static.files import atomic_file, unused_name
 from gpt_static.train.inputs import RunInputs
 
@@ -19,7 +25,7 @@ def resolved_flags(inputs: RunInputs) -> dict[str, object]:
         "hidden_dropout_prob": model.hidden_dropout_prob,
         "attention_probs_dropout_prob": model.attention_probs_dropout_prob,
     }
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: plain_value(value) for name, value in values.items() if value is not None}
 
 
 def save_run_config(inputs: RunInputs) -> None:
@@ -32,3 +38,11 @@ def save_run_config(inputs: RunInputs) -> None:
         stream.flush()
         if path.exists():
             path.rename(unused_name(path))
+
+
+def recorded_configs(folder: Path) -> Iterator[TrainConfig]:
+    """Those that can be read, the latest first."""
+    numbered = sorted(folder.glob(f"{Path(RUN_CONFIG).stem}-*.yaml"), key=lambda path: (len(path.name), path.name))
+    for path in (folder / RUN_CONFIG, *reversed(numbered)):
+        with suppress(InputError):
+            yield train_config(read_flags(path, TrainConfig))

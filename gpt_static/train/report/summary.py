@@ -20,21 +20,16 @@ def describe_run(
     yield describe_model(inputs.model, f"the checkpoint {resumed.folder}" if resumed else inputs.origin.description)
     data, seq_len = inputs.data, inputs.seq_len
     yield f"Data: {data.tokens:,} tokens in {data.documents:,} document(s), in samples of {seq_len}"
-    for name in ("train", "valid", "test"):
-        if part := getattr(inputs.splits, name):
-            yield f"  {name}: {part.tokens:,} tokens, {part.samples_per_epoch:,} samples"
-    train, steps, batch = inputs.splits.train, inputs.config.loop.max_steps, inputs.layout.global_batch_size
-    assert train is not None
+    steps, batch = inputs.config.loop.max_steps, inputs.layout.global_batch_size
     done = (resumed and resumed.manifest.progress) or Progress()
     samples = done.consumed_samples + inputs.batches.samples_in(done.consumed_samples, steps - done.step)
-    for name, share in train.shares.items() if len(train.parts) > 1 else ():
-        own_epochs = share * samples / train.parts[name].samples_per_epoch
-        yield f"  {name}: {share:.2%} of the samples, {own_epochs:,.2f} epochs"
-    yield from inputs.splits.notes
-    epochs = samples / train.samples_per_epoch
+    is_staged = len(inputs.timeline.stages) > 1
+    yield from _describe_stages(inputs, samples) if is_staged else _describe_mix(inputs, samples)
+    yield from (note for mix in inputs.mixes for note in mix.splits.notes)
+    epochs = "" if is_staged else f", {samples / inputs.timeline.mix_at(steps).train.samples_per_epoch:,.2f} epochs"
     ramp = inputs.batches.ramp
     sizes = f"{ramp.start} to {batch}" if ramp else batch
-    yield f"Schedule: {steps:,} steps of {sizes} samples, {samples * seq_len:,} tokens, {epochs:,.2f} epochs"
+    yield f"Schedule: {steps:,} steps of {sizes} samples, {samples * seq_len:,} tokens{epochs}"
     if ramp:
         whole = done.step + inputs.batches.steps_until(done.consumed_samples, ramp.samples) + 1
         late = ", which this run does not reach" if whole > steps else ""
@@ -50,7 +45,7 @@ def describe_run(
         yield f"Device: cpu, {thread_count()} thread(s) a worker, {code} kernels"
     else:
         yield f"Device: gpu, compute capability {device.capability}.{device.minor_capability}"
-    idle = list(idle_flags(inputs.config, strategy))
+    idle = [*idle_flags(inputs.config, strategy), *_idle_stages(inputs)]
     options = inputs.config.optimizer
     unread = (name for name in OWN_FLAGS if name not in inputs.optimizer.flags)
     idle += [
@@ -60,7 +55,7 @@ def describe_run(
     ]
     if inputs.config.batch.rampup_batch_size and not ramp:
         idle.append("--rampup_batch_size (it starts at --global_batch_size)")
-    if inputs.config.files.blend == "equal" and len(train.parts) == 1:
+    if inputs.config.files.blend == "equal" and all(len(mix.shares) == 1 for mix in inputs.mixes):
         idle.append("--blend (with one dataset)")
     if device.kind == "gpu" and not inputs.config.hardware.cpu_kernels:
         idle.append("--cpu_kernels (on a GPU)")
@@ -70,6 +65,45 @@ def describe_run(
         idle += [f"the profiler's {key}" for key in ("sorted_key", "tracer_option") if getattr(inputs.profiler, key)]
     if idle:
         yield f"No effect in this run: {', '.join(idle)}."
+
+
+def _describe_mix(inputs: RunInputs, samples: int) -> Iterator[str]:
+    mix, names = inputs.timeline.mix_at(1), inputs.timeline.names
+    for name in ("train", "valid", "test"):
+        if part := getattr(mix.splits, name):
+            yield f"  {name}: {part.tokens:,} tokens, {part.samples_per_epoch:,} samples"
+    if len(mix.shares) > 1:
+        epochs = inputs.timeline.epochs(samples)
+        for key, share in mix.shares.items():
+            yield f"  {names[key]}: {float(share):.2%} of the samples, {epochs[names[key]]:,.2f} epochs"
+
+
+def _describe_stages(inputs: RunInputs, samples: int) -> Iterator[str]:
+    timeline = inputs.timeline
+    for stage in timeline.stages:
+        shares = (f"{float(share):.2%} {timeline.names.get(key, 'other data')}" for key, share in stage.shares.items())
+        yield f"  From step {stage.start_step:,}: {', '.join(shares)}"
+    for name, epochs in timeline.epochs(samples).items():
+        yield f"  {name}: {epochs:,.2f} epochs over all stages"
+
+
+def _idle_stages(inputs: RunInputs) -> Iterator[str]:
+    options, done, last = inputs.config.stages, inputs.past.progress.step, inputs.config.loop.max_steps
+    changes = {stage.start_step for stage in inputs.timeline.stages}
+    for step in (stage.start_step for stage in options.data_stages):
+        if step > last or step not in changes:
+            yield f"the stage from step {step} ({'after the last step' if step > last else 'the mix stays the same'})"
+    if options.allow_data_change:
+        if not any(mix.start_step > done for mix in inputs.past.mixes):
+            yield f"--allow_data_change ({'the data is the same' if done else 'nothing is resumed'})"
+        elif any(stage.start_step == done + 1 for stage in options.data_stages):
+            yield f"the new --input_dir (a stage starts at step {done + 1} too)"
+    for steps in options.skip_batches:
+        if steps.first > last:
+            yield f"--skip_batches {steps} (after the last step)"
+        elif steps.first <= done:
+            past = f"{steps.first}-{min(steps.last, done)}"
+            yield f"--skip_batches {past} (already past; to undo them, --resume an earlier checkpoint)"
 
 
 def describe_model(model: Model, origin: str) -> str:

@@ -13,13 +13,14 @@ from gpt_static.train.inputs import RunInputs
 from gpt_static.train.workers.patience import patiently
 
 # Each machine may have its own paths. What they lead to is compared instead.
-_PATHS = {"input_dir", "output_dir", "model_name_or_path", "tokenizer_name_or_path", "resume"}
+_PATHS = {"input_dir", "output_dir", "model_name_or_path", "tokenizer_name_or_path", "resume", "data_stages"}
 
 
 def check_same_inputs(inputs: RunInputs, peers: Peers) -> None:
     facts = {f"--{name}": value for name, value in to_values(inputs.config).items() if name not in _PATHS}
     facts |= {
-        "the data (--input_dir)": inputs.data.fingerprint,
+        "the data (--input_dir)": inputs.mixes[0].data.fingerprint,
+        "data_stages": [(mix.start_step, mix.data.fingerprint) for mix in inputs.mixes[1:]],
         "the model (--model_name_or_path)": inputs.model.config,
     }
     facts["the layout (--micro_batch_size)"] = inputs.layout
