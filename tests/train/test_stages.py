@@ -190,6 +190,13 @@ def test_every_stage_is_checked_before_the_run_starts(space, tmp_path):
     assert not (space.folder / "refused").exists()
 
 
+def test_conversations_in_a_later_stage_are_kept_apart(space):
+    inputs = open_inputs(train_config(space.flags(data_stages=STAGES)), None)
+    assert not inputs.separates_documents
+    inputs.mixes[2].data.corpora["maths/corpus"].is_chat = True
+    assert inputs.separates_documents
+
+
 def test_skipped_steps_draw_their_data_and_change_nothing(space, plain, read, capsys):
     straight = coming(open_inputs(train_config(space.flags()), None), 72)
     read.clear()
