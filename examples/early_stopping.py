@@ -17,7 +17,7 @@ class EarlyStopping(gpt_static.Callback):
         self.waited = 0
 
     def on_evaluation(self, run: Any, record: Any) -> None:
-        if record.split != "valid":
+        if record.split != "valid" or record.loss is None:
             return
         if self.best is None or record.loss < self.best:
             self.best, self.waited = record.loss, 0

@@ -54,8 +54,8 @@ class Runner:
         """For an order of one micro-batch."""
         self.run_each(lambda _: feed)
 
-    def run_each(self, feed: Callable[[int], Feed]) -> None:
-        """`feed` is asked once for each micro-batch, just before the first job that reads it."""
+    def run_each(self, feed: Callable[[int], Feed], done: Callable[[str, int], None] | None = None) -> None:
+        """`feed` is asked for each micro-batch just before the first job that reads it. `done` hears of each job."""
         in_flight: dict[int, Tensors] = defaultdict(dict)
         overlap = Overlap(self._memory)
         for index, (name, micro_batch) in enumerate(self._order):
@@ -65,6 +65,8 @@ class Runner:
             for part in self._jobs[name]:
                 if micro_batch == self._last or not part.tag.last_only:
                     overlap.run(part, held)
+            if done:
+                done(name, micro_batch)
             if index == self._ends[micro_batch]:
                 del in_flight[micro_batch]
         overlap.finish(lambda _: True)

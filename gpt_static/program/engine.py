@@ -19,6 +19,7 @@ from gpt_static.program import scalars
 from gpt_static.program.holders import batch_feed, dropout_seeds
 from gpt_static.program.layer_norms import layer_names
 from gpt_static.program.placement import Placement
+from gpt_static.program.scoring import Scorer
 from gpt_static.program.state import State, publishing_step, startup_step
 from gpt_static.program.step import Step, evaluation_step, training_step
 
@@ -78,6 +79,7 @@ class Engine:
         self._sites = step.sites
         self._training = self._plan(step)
         self._micro_batches = placement.strategy.layout.micro_batches
+        self._scorers: dict[int, Scorer] = {}
 
     def load(self, source: TensorSource, *, with_state: bool = False) -> None:
         self.state.load(source, with_state=with_state)
@@ -131,6 +133,12 @@ class Engine:
     def evaluate(self, batch: Batch | Windows) -> Report:
         self._evaluation.run_each(lambda index: batch_feed(self._micro_batch(batch, index)))
         return self._report()
+
+    def scorer(self, length: int) -> Scorer:
+        """For rows of `length` tokens, which divides a sample's."""
+        if length not in self._scorers:
+            self._scorers[length] = Scorer(self.placement, self.state.memory, length)
+        return self._scorers[length]
 
     def describe(self) -> dict[str, str]:
         """The programs as text."""

@@ -45,8 +45,14 @@ def layer_norms(placement: Placement) -> Variable:
     return Variable("layer_norms", (2 * (len(placement.model.blocks) + 2),))
 
 
+def token_losses(placement: Placement) -> Variable:
+    """On the last stage, after an evaluation's forward job: the loss of each token of that micro-batch."""
+    return Variable("token_losses", (placement.strategy.layout.micro_batch_size * placement.seq_len,))
+
+
 def all_scalars(placement: Placement) -> list[Variable]:
     own = [*map(for_optimizer, placement.optimizer.scalars(1)), *map(term_sum, placement.losses)]
     own += [LOSS_LIMIT, NORM_LIMIT] if placement.optimizer.options.skip_spikes else []
     own += [layer_norms(placement)] if placement.layer_norms else []
+    own += [token_losses(placement)] if placement.chunks[-1].is_last else []
     return [LEARNING_RATE, TOKEN_WEIGHT, LOSS_SUM, TOKEN_COUNT, notes(placement), report(placement), *own]

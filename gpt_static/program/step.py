@@ -156,6 +156,8 @@ class _Builder:
             scores = score(graph, placement, head.output, labels, wanted)
         if self._training:
             self._head_gradient = self._differentiate(placement.model.head, head, scores.gradient, head.weights)
+        else:
+            ops.store(graph.variable(scalars.token_losses(placement)), ops.reshape(scores.losses, [mask.shape[0]]))
         ops.accumulate(graph.variable(scalars.LOSS_SUM), masked_sum(scores.losses, mask))
         ops.accumulate(graph.variable(scalars.TOKEN_COUNT), ops.sum_rows(mask))
         if scores.log_sums is not None:

@@ -1,13 +1,66 @@
 """Scores what --eval_input_dir and --eval_choices name, with the weights that a run holds."""
 
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
 from gpt_static.backend.peers import Peers
+from gpt_static.inference.choices import Question
+from gpt_static.inference.windows import Stretch
 from gpt_static.program.engine import Engine
-from gpt_static.train.feeder import Feeder
-from gpt_static.train.inputs import RunInputs
+from gpt_static.program.scoring import row_length
+from gpt_static.train.held_out import HeldOut
 
 
 def score_held_out(
-    inputs: RunInputs, engine: Engine, feeder: Feeder, peers: Peers
+    held_out: HeldOut, engine: Engine, peers: Peers
 ) -> tuple[dict[str, float] | None, dict[str, dict[str, float]] | None]:
     """A record's `held_out` and `choices`, each None if not asked for. Call it on all workers."""
-    return None, None
+    losses = {name: _mean_loss(stretches, engine, peers) for name, stretches in held_out.datasets.items()}
+    choices = {name: _accuracies(questions, engine, peers) for name, questions in held_out.choices.items()}
+    return losses or None, choices or None
+
+
+def _mean_loss(stretches: Sequence[Stretch], engine: Engine, peers: Peers) -> float:
+    own = _losses([[stretch] for stretch in stretches], engine, peers)
+    total: float = sum(peers.exchange(sum(loss for (loss,) in own.values())))
+    return total / sum(stretch.tokens for stretch in stretches)
+
+
+def _accuracies(questions: Sequence[Question], engine: Engine, peers: Peers) -> dict[str, float]:
+    """Not numbers, if a loss is not finite."""
+    right = np.zeros(2)
+    for index, losses in _losses([question.stretches for question in questions], engine, peers).items():
+        right += questions[index].judge(losses) if math.isfinite(sum(losses)) else math.nan
+    acc, acc_norm = (np.sum(peers.exchange(right.tolist()), axis=0) / len(questions)).tolist()
+    return {"acc": acc, "acc_norm": acc_norm}
+
+
+def _losses(groups: Sequence[Sequence[Stretch]], engine: Engine, peers: Peers) -> dict[int, list[float]]:
+    """The loss of each stretch, by the index of its group. One worker gets each group, whole."""
+    placement = engine.placement
+    found: dict[int, list[float]] = defaultdict(list)
+    for length, shares in _dealt(groups, placement.seq_len, placement.strategy.layout.replicas):
+        scorer, most = engine.scorer(length), max(map(len, shares))
+        for first in range(0, most, scorer.capacity):
+            own = shares[placement.rings.replica][first : first + scorer.capacity]
+            with peers.watching("scoring held-out data"):
+                rows = scorer.losses([stretch.ids for _, stretch in own], min(scorer.capacity, most - first))
+            if rows is not None:
+                for (index, stretch), row in zip(own, rows, strict=True):
+                    found[index].append(stretch.loss(row[: len(stretch.ids) - 1]))
+    return found
+
+
+def _dealt(
+    groups: Sequence[Sequence[Stretch]], seq_len: int, replicas: int
+) -> Iterator[tuple[int, list[list[tuple[int, Stretch]]]]]:
+    """Each length of row that is needed, and each replica's stretches for it, after the indexes of their groups."""
+    by_length: dict[int, list[int]] = defaultdict(list)
+    for index, group in enumerate(groups):
+        by_length[row_length(seq_len, max(len(stretch.ids) for stretch in group) - 1)].append(index)
+    for length, indexes in by_length.items():
+        hands = (indexes[replica::replicas] for replica in range(replicas))
+        yield length, [[(index, stretch) for index in hand for stretch in groups[index]] for hand in hands]

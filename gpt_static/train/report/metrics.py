@@ -6,7 +6,7 @@ import os
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -80,11 +80,19 @@ class Metrics(Callback):
             values = {
                 f"{record['split']}_{key}": value for key, value in record.items() if key not in ("step", "tokens")
             }
-            if isinstance(datasets := record.get("datasets"), dict):
-                values |= {f"{record['split']}_loss/{name}": loss for name, loss in datasets.items()}
+            values |= {f"{record['split']}_loss/{name}": loss for name, loss in _items(record.get("datasets"))}
+            # The same data at a validation and at the test, so one curve has both.
+            values |= {f"held_out_loss/{name}": loss for name, loss in _items(record.get("held_out"))}
+            for name, scores in _items(record.get("choices")):
+                values |= {f"{key}/{name}": score for key, score in _items(scores)}
         numbers = {tag: float(value) for tag, value in values.items() if is_number(value)}
         for dashboard in dashboards:
             dashboard.add(record["step"], numbers)
+
+
+def _items(value: Any) -> Iterable[tuple[str, Any]]:
+    """A replayed line may hold anything."""
+    return value.items() if isinstance(value, dict) else ()
 
 
 def _finite(value: Any) -> Any:
