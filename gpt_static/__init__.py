@@ -11,7 +11,7 @@ import gpt_static.model.families
 import gpt_static.optim.adamw
 import gpt_static.optim.muon
 import gpt_static.prepare  # noqa: F401
-from gpt_static.api import average_checkpoints, convert_checkpoint, load, prepare, pretrain
+from gpt_static.api import average_checkpoints, convert_checkpoint, evaluate, load, prepare, pretrain
 from gpt_static.config.model import Preset
 from gpt_static.errors import InputError, RunError
 from gpt_static.model.family import Family
@@ -37,6 +37,7 @@ __all__ = [
     "Segment",
     "average_checkpoints",
     "convert_checkpoint",
+    "evaluate",
     "load",
     "prepare",
     "pretrain",

@@ -52,6 +52,15 @@ def average_checkpoints(
     average(from_values(AverageConfig, {"checkpoints": names, "output_dir": output_dir, **flags}))
 
 
+def evaluate(name_or_path: str | PathLike[str], **flags: Any) -> dict[str, float]:
+    """Score a model, and return what `gpt-static evaluate --json` prints."""
+    from gpt_static.config.evaluate import EvaluateConfig
+    from gpt_static.inference.evaluation import evaluate
+
+    config = from_values(EvaluateConfig, {"name_or_path": name_or_path, **flags})
+    return evaluate(config, lambda done, total: None).summary()
+
+
 def load(
     name_or_path: str | PathLike[str],
     *,

@@ -1,4 +1,4 @@
-"""Measure a trained model's perplexity or last-word accuracy."""
+"""Measure a trained model's perplexity, or its accuracy on last words or multiple choice."""
 
 import argparse
 import json
@@ -34,11 +34,12 @@ def run(flags: dict[str, Any]) -> None:
     finally:
         if bar.live.is_started:
             bar.stop()
-    perplexity = score.perplexity if math.isfinite(score.perplexity) else None  # JSON has no infinity.
-    record = {"loss": score.loss, "perplexity": perplexity, "tokens": score.tokens}
-    line = f"Loss {score.loss:.4f} and perplexity {score.perplexity:,.2f} over {score.tokens:,} tokens."
-    if score.passages:
-        accuracy = score.correct / score.passages
-        record |= {"accuracy": accuracy, "passages": score.passages}
-        line = f"Last-word accuracy {accuracy:.2%} ({score.correct:,} of {score.passages:,}). {line}"
-    print(json.dumps(record) if config.json else line)
+    if config.json:  # JSON has no infinity.
+        print(json.dumps({key: value if math.isfinite(value) else None for key, value in score.summary().items()}))
+    elif score.questions:
+        print("acc {acc:.2%} and acc_norm {acc_norm:.2%} over {examples:,} examples.".format(**score.summary()))
+    else:
+        line = f"Loss {score.loss:.4f} and perplexity {score.perplexity:,.2f} over {score.tokens:,} tokens."
+        if count := score.passages:
+            line = f"Last-word accuracy {score.correct / count:.2%} ({score.correct:,} of {count:,}). {line}"
+        print(line)

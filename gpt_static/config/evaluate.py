@@ -1,11 +1,20 @@
 """The flags of `gpt-static evaluate`."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from gpt_static.config.generate import MODEL_HELP, LoadingOptions
 from gpt_static.config.options import option
 from gpt_static.errors import InputError
+
+_MASKS = ("document_mask", "eod_mask_loss")
+_UNUSED = {
+    "text": _MASKS,
+    "input_dir": ("data_format", "json_key", "encoding"),
+    "last_word": ("stride", "max_tokens", *_MASKS),
+    "choices": ("stride", "max_tokens", "data_format", "json_key", *_MASKS),
+}
 
 
 @dataclass(frozen=True)
@@ -16,9 +25,14 @@ class EvaluateConfig:
     text: str | None = option(None, help="Score a file of plain text or JSON Lines.")
     input_dir: str | None = option(None, help="Score a token dataset: its folder or its prefix.")
     last_word: str | None = option(None, help="Score the last word of each line's passage, as LAMBADA does.")
+    choices: Path | None = option(
+        None, help="Score multiple-choice records, as lm-evaluation-harness does: `context`, `choices` and `label`."
+    )
     max_seq_len: int | None = option(None, at_least=1, help="The window's length. By default, the model's positions.")
     stride: int | None = option(None, at_least=1, help="How far the window moves. By default, half its length.")
-    max_tokens: int | None = option(None, at_least=1, help="Stop after scoring this many tokens.")
+    max_tokens: int | None = option(None, at_least=1, help="Stop after this many tokens, masked ones included.")
+    document_mask: bool = option(False, help="In --input_dir, attend within documents only, as `train` can.")
+    eod_mask_loss: bool = option(False, help="In --input_dir, take no loss where the input token is end-of-text.")
     data_format: Literal["auto", "JSON", "text"] = option(
         "auto", help="JSON Lines or plain text; auto goes by the file's extension and first line."
     )
@@ -31,12 +45,11 @@ class EvaluateConfig:
     model: LoadingOptions = field(default_factory=LoadingOptions)
 
     def __post_init__(self) -> None:
-        if sum(source is not None for source in (self.text, self.input_dir, self.last_word)) != 1:
-            raise InputError("Name what to score with exactly one of --text, --input_dir and --last_word.")
+        if sum(source is not None for source in (self.text, self.input_dir, self.last_word, self.choices)) != 1:
+            raise InputError("Name what to score with exactly one of --text, --input_dir, --last_word and --choices.")
         if self.allow_tokenizer_mismatch and self.input_dir is None and self.model.tokenizer is None:
             raise InputError("--allow_tokenizer_mismatch has no meaning without --input_dir or --tokenizer. Drop it.")
-        unused = {"last_word": ("stride", "max_tokens"), "input_dir": ("data_format", "json_key", "encoding")}
-        for source, names in unused.items():
+        for source, names in _UNUSED.items():
             for name in names:
                 if getattr(self, source) is not None and getattr(self, name) != getattr(EvaluateConfig, name):
                     raise InputError(f"--{name} has no meaning with --{source}. Drop it.")

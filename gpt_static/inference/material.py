@@ -8,7 +8,7 @@ import numpy as np
 
 from gpt_static.config.evaluate import EvaluateConfig
 from gpt_static.config.prepare import PrepareConfig
-from gpt_static.data.corpus import open_corpus
+from gpt_static.data.corpus import Corpus, open_corpus
 from gpt_static.data.store import Ids
 from gpt_static.errors import InputError, warn
 from gpt_static.inference.generation import end_of_text
@@ -38,14 +38,14 @@ def text_ids(path: str, config: EvaluateConfig, model: Pretrained) -> Ids:
     return np.concatenate([joint[:0], *parts[1:]])
 
 
-def dataset_ids(input_dir: str, model: Pretrained, allow_mismatch: bool = False) -> Ids:
+def open_dataset(input_dir: str, model: Pretrained, allow_mismatch: bool) -> Corpus:
     corpus = open_corpus(input_dir)
     if corpus.tokenizer and model.has_tokenizer:
         uses = [(f"--input_dir {input_dir} was made with", corpus.tokenizer), ("the model has", model.tokenizer.spec)]
         fix = "Prepare the text with the model's, pass it as --text, or pass --allow_tokenizer_mismatch."
         warn(*check_alike(uses, fix, allow=allow_mismatch, ends=True))
     corpus.check_ids(model.config.vocab_size)
-    return corpus.ids
+    return corpus
 
 
 def last_word_passages(path: str, config: EvaluateConfig, tokenizer: Tokenizer, length: int) -> list[Passage]:

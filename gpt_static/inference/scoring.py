@@ -1,15 +1,16 @@
-"""Perplexity over a sliding window, and last-word accuracy."""
+"""Perplexity over a sliding window, last-word accuracy and multiple choice."""
 
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gpt_static.data.batches import check_id_range
 from gpt_static.data.store import Ids
-from gpt_static.inference.windows import Window
+from gpt_static.inference.choices import Question
+from gpt_static.inference.windows import Stretch
 
 if TYPE_CHECKING:
     from gpt_static.inference.decoder import Decoder
@@ -23,20 +24,17 @@ class Passage(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    """Sums over tokens, and over passages if there are any."""
+    """Sums over tokens, and over passages or questions if there are any."""
 
     total_loss: float = 0.0
     tokens: int = 0
     correct: int = 0
     passages: int = 0
+    correct_norm: int = 0
+    questions: int = 0
 
     def __add__(self, other: "Score") -> "Score":
-        return Score(
-            self.total_loss + other.total_loss,
-            self.tokens + other.tokens,
-            self.correct + other.correct,
-            self.passages + other.passages,
-        )
+        return Score(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def loss(self) -> float:
@@ -49,11 +47,25 @@ class Score:
         except OverflowError:
             return math.inf
 
+    def summary(self) -> dict[str, float]:
+        """What `evaluate` returns."""
+        if count := self.questions:
+            return {"acc": self.correct / count, "acc_norm": self.correct_norm / count, "examples": count}
+        passages = {"accuracy": self.correct / self.passages, "passages": self.passages} if self.passages else {}
+        return {"loss": self.loss, "perplexity": self.perplexity, "tokens": self.tokens, **passages}
 
-def score_windows(decoder: "Decoder", ids: Ids, windows: Iterable[Window]) -> Iterator[Score]:
-    for start, stop, scored in windows:
-        check_id_range(ids[start:stop], decoder.config.vocab_size, "The dataset in --input_dir")
-        yield Score(float(decoder.losses(ids[start:stop], scored).sum(dtype=np.float64)), scored)
+
+def score_stretches(decoder: "Decoder", stretches: Iterable[Stretch]) -> Iterator[Score]:
+    for stretch in stretches:
+        yield Score(stretch.loss(decoder.losses(stretch.ids, len(stretch.counted))), stretch.tokens)
+
+
+def score_questions(decoder: "Decoder", questions: Iterable[Question]) -> Iterator[Score]:
+    """The decoder's cache keeps a context from one choice to the next."""
+    for question in questions:
+        scores = list(score_stretches(decoder, question.stretches))
+        correct, correct_norm = question.judge([score.total_loss for score in scores])
+        yield sum(scores, Score(correct=correct, correct_norm=correct_norm, questions=1))
 
 
 def score_passages(decoder: "Decoder", passages: Iterable[Passage], vocab_size: int) -> Iterator[Score]:

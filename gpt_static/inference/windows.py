@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt_static.data.store import Ids
 
@@ -14,6 +15,22 @@ class Window(NamedTuple):
     start: int
     stop: int
     scored: int
+
+
+class Stretch(NamedTuple):
+    """Tokens that the model reads by themselves, from position 0."""
+
+    ids: Ids
+    counted: NDArray[np.bool_]
+    """For each of the last ids, whether its loss counts."""
+
+    @property
+    def tokens(self) -> int:
+        return int(np.count_nonzero(self.counted))
+
+    def loss(self, losses: NDArray[np.float32]) -> float:
+        """The sum that counts, of losses that end with the last id's."""
+        return float(losses[-len(self.counted) :][self.counted].sum(dtype=np.float64))
 
 
 def sliding_windows(tokens: int, length: int, stride: int) -> Iterator[Window]:

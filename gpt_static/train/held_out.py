@@ -1,16 +1,124 @@
 """What --eval_input_dir and --eval_choices name, opened and checked. None of it needs Paddle."""
 
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
+
+from gpt_static.config.model import ModelConfig
 from gpt_static.config.train import TrainConfig
-from gpt_static.model.family import Family
+from gpt_static.data.batches import Masking
+from gpt_static.data.corpus import open_corpus
+from gpt_static.errors import InputError
+from gpt_static.inference.choices import Question, cut_warnings, open_questions
+from gpt_static.inference.datasets import dataset_stretches, end_ids, nothing_to_score
+from gpt_static.inference.windows import Stretch
+from gpt_static.tokenizer.identity import check_alike
+from gpt_static.tokenizer.loading import restore_tokenizer
 from gpt_static.tokenizer.spec import TokenizerSpec
+
+MOST_SETS = 100
+"""For each of the two flags."""
+_ENTRY = re.compile(r"([\w.+-]{1,100})=(.+)", re.DOTALL)
+_SUFFIXES = re.compile(r"(?<=[^/])\.(jsonl|json|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    has_chat: bool = False
+    datasets: dict[str, list[Stretch]]
+    choices: dict[str, list[Question]]
+    warnings: list[str]
+
+    @property
+    def fingerprint(self) -> list[tuple[str, int]]:
+        """Equal on workers that would score the same."""
+        prints = [(name, _digest(stretches)) for name, stretches in self.datasets.items()]
+        for name, questions in self.choices.items():
+            labels = zlib.crc32(repr([question.label for question in questions]).encode())
+            prints.append((name, _digest([each for question in questions for each in question.stretches], labels)))
+        return prints
 
 
-def open_held_out(config: TrainConfig, model: Family, tokenizer: TokenizerSpec | None, seq_len: int) -> HeldOut:
-    return HeldOut()
+def open_held_out(
+    config: TrainConfig, model: ModelConfig, tokenizer: TokenizerSpec | None, seq_len: int, batch_size: int
+) -> HeldOut:
+    """A dataset gives as many tokens as a validation has."""
+    _check_flags(config)
+    held_out, tokens = HeldOut({}, {}, []), config.loop.eval_iters * batch_size * seq_len
+    masking = Masking(config.documents.eod_mask_loss, config.documents.document_mask)
+    for name, prefix in _named_datasets(config.scores.eval_input_dir).items():
+        source = f"--eval_input_dir {name}={prefix}"
+        try:
+            corpus = open_corpus(prefix)
+            ends = end_ids(corpus, tokenizer, model)
+            stretches = list(dataset_stretches(corpus, seq_len, seq_len, tokens, ends, masking, model.vocab_size))
+        except InputError as error:
+            raise InputError(f"--eval_input_dir {name}: {str(error).removeprefix('--input_dir ')}") from None
+        if corpus.tokenizer and tokenizer:
+            uses = [(f"{source} was made with", corpus.tokenizer), ("the run has", tokenizer)]
+            fix = "Prepare it with the run's, or pass --allow_tokenizer_mismatch."
+            held_out.warnings.extend(check_alike(uses, fix, allow=config.model.allow_tokenizer_mismatch, ends=True))
+        if not stretches:
+            raise nothing_to_score(f"The beginning of {source}")
+        held_out.datasets[name] = stretches
+    if files := _named_files(config.scores.eval_choices):
+        if tokenizer is None:
+            raise InputError(
+                "--eval_choices needs a tokenizer, and neither the data nor the model has one. "
+                "Name it in --tokenizer_name_or_path."
+            )
+        encoder = restore_tokenizer(tokenizer)
+        for name, path in files.items():
+            held_out.choices[name] = questions = open_questions(path, "--eval_choices", encoder, model, seq_len)
+            held_out.warnings.extend(cut_warnings(questions, f"--eval_choices {path}", seq_len))
+    return held_out
+
+
+def _check_flags(config: TrainConfig) -> None:
+    for flag, given in vars(config.scores).items():
+        if len(given) > MOST_SETS:
+            raise InputError(f"--{flag} names {len(given):,} sets, and the limit is {MOST_SETS}. Join or drop some.")
+        if given and config.loop.check_accuracy:
+            raise InputError(f"--check_accuracy evaluates nothing, so --{flag} would not be scored. Drop one of them.")
+    if config.scores.eval_input_dir and not config.loop.eval_iters:
+        raise InputError("--eval_input_dir scores --eval_iters batches of each set, and that is 0. Raise it.")
+
+
+def _named_datasets(entries: Sequence[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for entry in entries:
+        if not (match := _ENTRY.fullmatch(entry)):
+            raise InputError(
+                f"--eval_input_dir has {entry!r}, but takes NAME=PREFIX, as in web=data/web. "
+                "A name has up to 100 letters, digits and the signs _.+-"
+            )
+        if match[1] in named:
+            raise InputError(f"--eval_input_dir has the name {match[1]} twice. Give each set its own.")
+        named[match[1]] = match[2]
+    return named
+
+
+def _named_files(paths: Sequence[Path]) -> dict[str, Path]:
+    """By their stems or, where those are the same, by what tells their paths apart."""
+    whole = [_SUFFIXES.sub("", os.path.abspath(path)) for path in paths]
+    stems, named = Counter(map(os.path.basename, whole)), dict[str, Path]()
+    for path, full in zip(paths, whole, strict=True):
+        name = os.path.basename(full)
+        if stems[name] > 1:
+            folders = [os.path.dirname(other) for other in whole if os.path.basename(other) == name]
+            name = os.path.relpath(full, os.path.commonpath(folders))
+        if name in named:
+            raise InputError(f"--eval_choices {named[name]} and {path} would both be called {name}. Drop or rename one.")
+        named[name] = path
+    return named
+
+
+def _digest(stretches: Sequence[Stretch], digest: int = 0) -> int:
+    for ids, counted in stretches:
+        digest = zlib.crc32(ids.astype(np.int32).tobytes() + counted.tobytes(), digest)
+    return digest

@@ -1,0 +1,55 @@
+"""A token dataset as the stretches that score it, with its loss mask and its documents' edges."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.config.model import ModelConfig
+from gpt_static.data.batches import Masking, check_id_range
+from gpt_static.data.corpus import Corpus
+from gpt_static.data.store import Ids
+from gpt_static.errors import InputError
+from gpt_static.inference.windows import Stretch, sliding_windows
+from gpt_static.tokenizer.spec import TokenizerSpec
+
+
+def end_ids(corpus: Corpus, tokenizer: TokenizerSpec | None, model: ModelConfig) -> tuple[int, ...]:
+    """The tokens that end a document."""
+    known = (spec.eos_id for spec in (corpus.tokenizer, tokenizer) if spec and spec.eos_id is not None)
+    return next(((token,) for token in known), model.end_ids)
+
+
+def dataset_stretches(
+    corpus: Corpus, length: int, stride: int, most: int | None, ends: Sequence[int], masking: Masking, vocab_size: int
+) -> Iterator[Stretch]:
+    """Of the first token and `most` more, in stored order. Each conversation stands alone, and its mask says all."""
+    ids, trained = corpus.ids[: None if most is None else most + 1], corpus.trained
+    edges = [0, len(ids)]
+    if corpus.is_chat:
+        bounds = corpus.store.bounds
+        edges, ends = [*bounds[: np.searchsorted(bounds, len(ids))].tolist(), len(ids)], ()
+    for first, last in pairwise(edges):
+        for window in sliding_windows(last - first, length, stride):
+            start, stop = first + window.start, first + window.stop
+            check_id_range(ids[start:stop], vocab_size, f"The dataset {corpus.prefix}")
+            counted = np.arange(start + 1, stop) >= stop - window.scored
+            if trained is not None:
+                counted &= trained[start + 1 : stop] != 0
+            yield from _documents(ids[start:stop], counted, ends, masking)
+
+
+def nothing_to_score(source: str) -> InputError:
+    return InputError(f"{source} has no token to predict: it holds fewer than two tokens, or all are masked. Use more.")
+
+
+def _documents(ids: Ids, counted: NDArray[np.bool_], ends: Sequence[int], masking: Masking) -> Iterator[Stretch]:
+    """`counted` is about `ids[1:]`. As in training, an end-of-text token is the last input of its document."""
+    is_end = np.isin(ids[:-1], ends)
+    if masking.loss:
+        counted = counted & ~is_end
+    cuts = (np.flatnonzero(is_end) + 1).tolist() if masking.attention else []
+    for begin, end in pairwise([0, *cuts, len(counted)]):
+        if (places := begin + np.flatnonzero(counted[begin:end])).size:
+            yield Stretch(ids[begin : places[-1] + 2], counted[places[0] : places[-1] + 1])
