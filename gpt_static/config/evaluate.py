@@ -1,7 +1,6 @@
 """The flags of `gpt-static evaluate`."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from gpt_static.config.generate import MODEL_HELP, LoadingOptions
@@ -25,8 +24,10 @@ class EvaluateConfig:
     text: str | None = option(None, help="Score a file of plain text or JSON Lines.")
     input_dir: str | None = option(None, help="Score a token dataset: its folder or its prefix.")
     last_word: str | None = option(None, help="Score the last word of each line's passage, as LAMBADA does.")
-    choices: Path | None = option(
-        None, help="Score multiple-choice records, as lm-evaluation-harness does: `context`, `choices` and `label`."
+    choices: str | None = option(
+        None,
+        path=True,
+        help="Score multiple-choice records, as lm-evaluation-harness does: `context`, `choices` and `label`.",
     )
     max_seq_len: int | None = option(None, at_least=1, help="The window's length. By default, the model's positions.")
     stride: int | None = option(None, at_least=1, help="How far the window moves. By default, half its length.")

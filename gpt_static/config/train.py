@@ -60,10 +60,12 @@ class ScoreOptions:
     """Scores."""
 
     eval_input_dir: tuple[str, ...] = option(
-        (), help="`NAME=PREFIX ...`: held-out datasets, each scored by itself at every validation."
+        (), help="`NAME=PREFIX ...`: held-out datasets, each scored by itself at every evaluation."
     )
-    eval_choices: tuple[Path, ...] = option(
-        (), help="Files of multiple-choice records, as `evaluate --choices` takes them, scored at every validation."
+    eval_choices: tuple[str, ...] = option(
+        (),
+        path=True,
+        help="Files of multiple-choice records, as `evaluate --choices` takes them, scored at every evaluation.",
     )
 
 

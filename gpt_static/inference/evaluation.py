@@ -50,7 +50,7 @@ def _scores(model: Pretrained, config: EvaluateConfig) -> _Work:
     if length > positions:
         raise InputError(f"--max_seq_len is {length}, but the model has only {positions} positions. Lower it.")
     if config.choices is not None:
-        return _choices(config.choices, model, config, length)
+        return _choices(Path(config.choices), model, config, length)
     if config.last_word is not None:
         passages = material.last_word_passages(config.last_word, config, model.tokenizer, length)
         tokens = sum(passage.answer for passage in passages)

@@ -9,7 +9,7 @@ from gpt_static.data.blend import Blend
 from gpt_static.data.samples import Samples
 from gpt_static.program.engine import Engine, Report
 from gpt_static.train.feeder import Feeder
-from gpt_static.train.held_out_scores import score_held_out
+from gpt_static.train.held_out_scores import HeldOutScores, score_held_out
 from gpt_static.train.inputs import RunInputs
 from gpt_static.train.records import EvaluationRecord
 
@@ -17,14 +17,16 @@ from gpt_static.train.records import EvaluationRecord
 class Evaluator:
     def __init__(self, inputs: RunInputs, engine: Engine, feeder: Feeder, peers: Peers) -> None:
         self._inputs, self._engine, self._feeder, self._peers = inputs, engine, feeder, peers
+        self._held_out: dict[int, HeldOutScores] = {}
 
     def evaluate(self, split: Literal["valid", "test"], batches: int, step: int) -> EvaluationRecord | None:
-        """None if there is nothing to score. A validation takes in the held-out sets and the choices."""
+        """None if there is nothing to score."""
         record = self._split_record(split, batches, step)
-        if split == "valid":
-            held_out, choices = score_held_out(self._inputs, self._engine, self._feeder, self._peers)
-            if held_out or choices:
-                return replace(record or EvaluationRecord(split, step), held_out=held_out, choices=choices)
+        if step not in self._held_out:  # The test may follow a validation of the same weights.
+            self._held_out = {step: score_held_out(self._inputs.held_out, self._engine, self._peers)}
+        held_out, choices = self._held_out[step]
+        if held_out or choices:
+            return replace(record or EvaluationRecord(split, step), held_out=held_out, choices=choices)
         return record
 
     def _split_record(self, split: Literal["valid", "test"], batches: int, step: int) -> EvaluationRecord | None:

@@ -103,7 +103,7 @@ def _named_datasets(entries: Sequence[str]) -> dict[str, str]:
     return named
 
 
-def _named_files(paths: Sequence[Path]) -> dict[str, Path]:
+def _named_files(paths: Sequence[str]) -> dict[str, Path]:
     """By their stems or, where those are the same, by what tells their paths apart."""
     whole = [_SUFFIXES.sub("", os.path.abspath(path)) for path in paths]
     stems, named = Counter(map(os.path.basename, whole)), dict[str, Path]()
@@ -113,8 +113,8 @@ def _named_files(paths: Sequence[Path]) -> dict[str, Path]:
             folders = [os.path.dirname(other) for other in whole if os.path.basename(other) == name]
             name = os.path.relpath(full, os.path.commonpath(folders))
         if name in named:
-            raise InputError(f"--eval_choices {named[name]} and {path} would both be called {name}. Drop or rename one.")
-        named[name] = path
+            raise InputError(f"--eval_choices {named[name]} and {path} are both called {name}. Drop or rename one.")
+        named[name] = Path(path)
     return named
 
 

@@ -13,11 +13,12 @@ from gpt_static.program.engine import Engine
 from gpt_static.program.scoring import row_length
 from gpt_static.train.held_out import HeldOut
 
+HeldOutScores = tuple[dict[str, float] | None, dict[str, dict[str, float]] | None]
+"""A record's `held_out` and `choices`, each None if not asked for."""
 
-def score_held_out(
-    held_out: HeldOut, engine: Engine, peers: Peers
-) -> tuple[dict[str, float] | None, dict[str, dict[str, float]] | None]:
-    """A record's `held_out` and `choices`, each None if not asked for. Call it on all workers."""
+
+def score_held_out(held_out: HeldOut, engine: Engine, peers: Peers) -> HeldOutScores:
+    """Call it on all workers."""
     losses = {name: _mean_loss(stretches, engine, peers) for name, stretches in held_out.datasets.items()}
     choices = {name: _accuracies(questions, engine, peers) for name, questions in held_out.choices.items()}
     return losses or None, choices or None

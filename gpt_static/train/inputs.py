@@ -66,7 +66,7 @@ class RunInputs:
 
     @property
     def separates_documents(self) -> bool:
-        has_chat = self.held_out.has_chat or any(corpus.is_chat for corpus in self.data.corpora.values())
+        has_chat = any(corpus.is_chat for corpus in self.data.corpora.values())
         return self.config.documents.document_mask or has_chat
 
     @property
@@ -140,9 +140,10 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
         total_samples = math.ceil(Fraction(str(epochs)) * splits.train.samples_per_epoch)
         steps = config.batch.schedule(layout.global_batch_size).steps_until(0, total_samples)
         config = replace(config, loop=replace(config.loop, max_steps=steps, num_train_epochs=None))
+    held_out = open_held_out(config, model.config, tokenizer, seq_len, layout.global_batch_size)
     return RunInputs(
         config,
-        replace(origin, warnings=(*origin.warnings, *warnings)),
+        replace(origin, warnings=(*origin.warnings, *warnings, *held_out.warnings)),
         registry,
         model,
         optimizer,
@@ -152,7 +153,7 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
         SampleStream(data.fingerprint, shares, seq_len, config.loop.seed),
         companions_of(sizes, tokenizer, origin.folder),
         _profiler(config),
-        open_held_out(config, sizes, tokenizer, seq_len),
+        held_out,
         total_samples,
     )
 

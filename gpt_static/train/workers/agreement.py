@@ -17,11 +17,13 @@ _PATHS = {"input_dir", "output_dir", "model_name_or_path", "tokenizer_name_or_pa
 
 
 def check_same_inputs(inputs: RunInputs, peers: Peers) -> None:
-    facts = {f"--{name}": value for name, value in to_values(inputs.config).items() if name not in _PATHS}
+    paths = _PATHS | set(vars(inputs.config.scores))
+    facts = {f"--{name}": value for name, value in to_values(inputs.config).items() if name not in paths}
     facts |= {
         "the data (--input_dir)": inputs.data.fingerprint,
         "the model (--model_name_or_path)": inputs.model.config,
     }
+    facts["the held-out data (--eval_input_dir, --eval_choices)"] = inputs.held_out.fingerprint
     facts["the layout (--micro_batch_size)"] = inputs.layout
     digests = peers.exchange({name: zlib.crc32(repr(value).encode()) for name, value in facts.items()})
     for name, first in digests[0].items():
