@@ -26,7 +26,7 @@ EDGES = [
     ("at tea", ["", "éé", "ee"]),
     ("<s>he ate", ["tea", "a"]),
     ("<|endoftext|>he ate", ["tea<|endoftext|>", "a"]),
-    ("he ate tea, " * 9, ["a", "x" * 23, "then"]),
+    ("he ate tea, " * 9, ["a", "x" * 22, "then"]),
     ("  每个", ["字", "tea"]),
 ]
 
@@ -62,9 +62,9 @@ def test_every_choice_scores_as_in_the_harness(tmp_path):
     records += [each | {"choices": [f"{text}." for text in each["choices"]]} for each in made_up_records(60)]
     path = write_records(tmp_path / "records.jsonl", records)
     models = [export(tmp_path / "gpt", False), export(tmp_path / "llama", True)]
+    both = [scored_questions(model, path) for model in models]
     run_peer("transformers", "run_harness.py", path, tmp_path / "found.json", *models)
-    for model, theirs in zip(models, json.loads((tmp_path / "found.json").read_text()), strict=True):
-        scored = scored_questions(model, path)
+    for model, scored, theirs in zip(models, both, json.loads((tmp_path / "found.json").read_text()), strict=True):
         ours = np.concatenate([question.log_probabilities(losses) for question, losses in scored])
         difference = np.abs(ours - np.concatenate(theirs["log_probabilities"])).max()
         print(f"{model.name}: {theirs['summary']}. Largest difference of {len(ours)} choices: {difference:.2g}")

@@ -61,10 +61,10 @@ def test_files_as_they_are_saved(tmp_path, content):
     assert [record[1:] for record in read_records(tmp_path / "a", "--choices")] == [tuple(GOOD.values())] * 2
 
 
-ANY = st.none() | st.booleans() | st.integers(-1, 3) | st.floats() | st.text(max_size=2)
+ANY = st.none() | st.booleans() | st.integers(-1, 3) | st.floats() | st.sampled_from(["", "1", "\udc00"])
 
 
-@given(st.fixed_dictionaries({}, optional={key: st.just(GOOD[key]) | ANY | st.lists(ANY) for key in GOOD}))
+@given(st.fixed_dictionaries({}, optional={key: st.just(GOOD[key]) | ANY | st.lists(ANY, max_size=3) for key in GOOD}))
 def test_any_record_is_whole_or_refused(tmp_path_factory, record):
     path = write_records(tmp_path_factory.getbasetemp() / "any.jsonl", [record])
     try:

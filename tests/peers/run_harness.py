@@ -28,10 +28,8 @@ found = []
 for model in models:
     tasks = {"records": ConfigurableTask(config=config)}
     result = evaluate(HFLM(model, device="cpu", dtype="float32"), tasks, bootstrap_iters=0, log_samples=True)
-    samples, totals = (
-        sorted(result["samples"]["records"], key=lambda each: each["doc_id"]),
-        result["results"]["records"],
-    )
+    samples = sorted(result["samples"]["records"], key=lambda each: each["doc_id"])
+    totals = result["results"]["records"]
     found.append(
         {
             "summary": {"acc": totals["acc,none"], "acc_norm": totals["acc_norm,none"], "examples": len(samples)},

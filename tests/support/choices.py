@@ -13,16 +13,14 @@ from gpt_static.tokenizer.loading import ByteTokenizer
 WORDS = ("the", "a", "then", "he", "ate", "tea", "é", "at")
 
 
-def made_up_records(count, most_words=9):
+def made_up_records(count):
     random = np.random.default_rng(0)
 
     def text(most):
         return " ".join(random.choice(WORDS, random.integers(1, most + 1)))
 
     choices = [[text(2) for _ in range(random.integers(2, 5))] for _ in range(count)]
-    return [
-        {"context": text(most_words), "choices": each, "label": int(random.integers(len(each)))} for each in choices
-    ]
+    return [{"context": text(9), "choices": each, "label": int(random.integers(len(each)))} for each in choices]
 
 
 def write_records(path, records):

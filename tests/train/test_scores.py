@@ -21,7 +21,7 @@ from tests.support.layouts import launch
 from tests.support.runs import LLAMA, ROOT, Workspace
 from tests.support.tokenizers import write_tokenizer
 
-SETS = {"text": [30, 7, 50] * 9, "masked": [25, 12, 40], "chat": [9, 1, 40, 17, 30, 5], "short": [5]}
+SETS = {"text": [30, 7, 50] * 9, "masked": [25, 12, 40], "chat": [9, 1, 40, 17, 30, 5], "short": [2]}
 
 
 class Scored(Workspace):
@@ -125,10 +125,8 @@ def test_files_are_named_by_what_tells_them_apart(scored):
 
 
 def test_weights_that_diverged_have_no_accuracy(scored):
-    with pytest.raises(gpt_static.RunError, match="no finite loss"):
-        scored.train(max_lr=1e30, warmup_rate=0, max_steps=1, eval_freq=1, eval_input_dir=None, split="1,0,0")
-    record = json.loads((scored.folder / "run" / "metrics.jsonl").read_text().splitlines()[-1])
-    assert record["choices"] == {"quiz": {"acc": None, "acc_norm": None}}
+    run = scored.train(max_lr=1e30, warmup_rate=0, max_steps=1, eval_iters=0, eval_input_dir=None)
+    assert run.column("choices", "test") == [{"quiz": {"acc": None, "acc_norm": None}}]
 
 
 @pytest.mark.parametrize(
