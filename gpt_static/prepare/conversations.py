@@ -130,7 +130,11 @@ def _message(message: Any, name: str) -> dict[str, Any]:
     if not isinstance(content, str):
         raise InputError(f"the content of {name} is {_shown(content)}, not text. Fix it")
     # Parquet gives every message each key that any has.
-    return {key: value for key, value in message.items() if value is not None} | {"role": role, "content": content}
+    given = {key: value for key, value in message.items() if value is not None}
+    # Templates differ in what they call it, so transformers offers it under both names.
+    if found := [given[key] for key in ("reasoning_content", "thinking", "reasoning") if key in given]:
+        given = {"thinking": found[0]} | given | {"reasoning_content": found[0]}
+    return given | {"role": role, "content": content}
 
 
 def _shown(value: Any) -> str:

@@ -13,6 +13,7 @@ from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from gpt_static.errors import InputError
 
@@ -38,6 +39,13 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Namespace(Namespace):
+    """Jinja's own lets a template set names such as `__html__`, which Python would call unchecked."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else super().__getattribute__(name)
+
+
 def _raise(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -60,7 +68,14 @@ class Turns:
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        functions = {"raise_exception": _raise, "strftime_now": datetime.now().strftime}
+        now = datetime.now()
+        functions = {
+            "raise_exception": _raise,
+            "strftime_now": lambda format: now.strftime(format),
+            # The classes themselves would offer their methods, such as `dict.clear`.
+            "dict": lambda *pairs, **named: dict(*pairs, **named),
+            "namespace": lambda *pairs, **named: _Namespace(*pairs, **named),
+        }
         self._template = environment.from_string(template, {**variables, **functions, "documents": None})
         frame = self.render(_PROBE[:3])
         self.special = [*special, *(token for token in others if token.startswith(("<", "[")) and token in frame)]
