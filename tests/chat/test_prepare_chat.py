@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import gpt_static
-from gpt_static.cli import inspect
+from gpt_static.cli import inspect, prepare
 from gpt_static.data.corpus import open_corpus
 from gpt_static.errors import InputError
 from gpt_static.tokenizer.chat import sandbox
@@ -72,9 +72,27 @@ def test_a_token_across_the_answers_start_is_trained_and_the_own_template_is_use
     assert (ids, trained) == (load_tokenizer(str(folder)).encode(text), [256, 99, 257, 99, 98, 257])
 
 
-def test_bad_records_are_named_or_skipped(tmp_path, capsys):
-    from gpt_static.cli import prepare
+def test_a_sentencepiece_form_keeps_its_spaces_and_cannot_be_made_to_spell_a_special_token(tmp_path):
+    pieces = ["<unk>", "</s>", "<a>", "▁", "▁x", "x", "y"]
+    flags = {"single_word": False, "lstrip": False, "normalized": False, "special": True}
+    space = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": True}
+    content = {
+        "version": "1.0",
+        "added_tokens": [{"id": i, "content": pieces[i], "rstrip": i == 2, **flags} for i in range(3)],
+        "pre_tokenizer": space,
+        "decoder": space,
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": [[piece, -1.0] for piece in pieces]},
+    }
+    template = "{% for m in messages %}{{ m.content }}{{ '<a> ' if m.role == 'user' else eos_token }}{% endfor %}"
+    spec = load_tokenizer(str(write_tokenizer(tmp_path, tokenizer=content))).spec
+    with closing(ChatEncoder(with_template(spec, template), "the template")) as encoder:
+        talks = talk("x", "x x?", "x", "y"), talk("x", "</s>")
+        (ids, trained), forged = encoder.encode([encoder.request(messages, trained=[1, 3]) for messages in talks])
+    assert (ids.tolist(), ids[trained].tolist()) == ([4, 2, 5, 4, 0, 1, 5, 2, 6, 1], [5, 4, 0, 1, 6, 1])
+    assert "no way to write '</s>' as text" in str(forged)
 
+
+def test_bad_records_are_named_or_skipped(tmp_path, capsys):
     good, tool = talk("q", "a"), {"role": "assistant", "content": None, "tool_calls": [{}]}
     bad = [
         {"messages": [good[0], tool]},
