@@ -39,9 +39,8 @@ def plot_runs(runs: Mapping[str, Path], differences: Differences, path: Path) ->
 def draw_runs(runs: Mapping[str, Path], differences: Differences) -> Figure:
     curves = [read_curves(folder) for folder in runs.values()]
     titles = list(dict.fromkeys(title for run in curves for title in run.details))
-    left_out = set(titles[MOST_DETAILS:]).union(*(run.left_out for run in curves)) - set(
-        titles := titles[:MOST_DETAILS]
-    )
+    titles, others = titles[:MOST_DETAILS], titles[MOST_DETAILS:]
+    left_out = set(others).union(*(run.left_out for run in curves)) - set(titles)
     notes = [f"{len(left_out):,} more curves are in metrics.jsonl."] * bool(left_out) + _table(list(runs), differences)
     heights = {"main": 3.2, "details": _INCHES_A_ROW * -(-len(titles) // _ACROSS), "notes": _INCHES_A_LINE * len(notes)}
     heights = {name: height for name, height in heights.items() if height}

@@ -32,7 +32,8 @@ def _describe_metrics(folder: Path) -> dict[str, Any]:
         split = record["split"]
         if split == "train":
             last[split] = record
-            speeds.append(speed if is_number(speed := record.get("tokens_per_second", 0)) else 0)
+            if record.get("skip_cause") != "skip_batches":
+                speeds.append(speed if is_number(speed := record.get("tokens_per_second", 0)) else 0)
             skipped += bool(record.get("skipped"))
             continue
         if split == "valid":
@@ -44,7 +45,7 @@ def _describe_metrics(folder: Path) -> dict[str, Any]:
     facts: dict[str, Any] = {"step": 0}
     if "train" in last:
         facts |= {key: last["train"].get(key) for key in ("step", "loss", "learning_rate", "consumed_tokens")}
-        facts["tokens_per_second"] = float(np.median(np.frombuffer(speeds), overwrite_input=True))
+        facts["tokens_per_second"] = float(np.median(np.frombuffer(speeds), overwrite_input=True)) if speeds else 0.0
         facts["skipped_steps"] = skipped
     scores = {"last_valid": last.get("valid"), "best_valid": best, "last_test": last.get("test")}
     facts |= {name: {"step": each["step"], "loss": each["loss"]} for name, each in scores.items() if each}

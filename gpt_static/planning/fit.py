@@ -37,6 +37,7 @@ def fit_layout(
     workers: int | None,
     *,
     wary: bool = False,
+    has_chat: bool = False,
 ) -> Layout:
     """`layout` with `--micro_batch_size auto` settled. `workers` is None where no launcher started this process.
 
@@ -46,7 +47,7 @@ def fit_layout(
     if workers is None and not config.parallel.dry_run:
         _check_cores(layout)
     gpu = machine.may_use_gpu(config.hardware.device)
-    documents = config.documents.document_mask
+    documents = config.documents.document_mask or has_chat
     workload = Workload(model, optimizer, seq_len, gpu, config.hardware, config.parallel, documents=documents)
     choice = Choice.of(layout, config.parallel)
     room = _room(workload, local)

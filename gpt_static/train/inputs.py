@@ -80,8 +80,7 @@ class RunInputs:
 
     @property
     def separates_documents(self) -> bool:
-        has_chat = any(corpus.is_chat for corpus in self.data.corpora.values())
-        return self.config.documents.document_mask or has_chat
+        return self.config.documents.document_mask or _has_chat(self.data)
 
     @property
     def callbacks(self) -> dict[str, type[Callback]]:
@@ -160,7 +159,7 @@ def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None 
         registry,
         model,
         optimizer,
-        fit_layout(config, model, optimizer, seq_len, layout, workers),
+        fit_layout(config, model, optimizer, seq_len, layout, workers, has_chat=_has_chat(data)),
         data,
         mixes,
         SampleStream(mixes[0].data.fingerprint, shares, seq_len, config.loop.seed),
@@ -176,7 +175,8 @@ def sequence_length(config: TrainConfig, model: ModelConfig) -> int:
     if seq_len > model.max_position_embeddings:
         raise InputError(
             f"--max_seq_len {seq_len} is longer than the model's {model.max_position_embeddings} positions. "
-            "Lower it, or raise max_position_embeddings in a config.json."
+            "Lower it, or raise max_position_embeddings: in a config.json, or for trained weights with "
+            "`gpt-static convert --max_position_embeddings`."
         )
     return seq_len
 
@@ -197,6 +197,10 @@ def model_config(config: TrainConfig, model: Family, registry: Registry) -> Fami
         hidden_dropout_prob=model.hidden_dropout_prob if hidden is None else hidden,
         attention_probs_dropout_prob=model.attention_probs_dropout_prob if attention is None else attention,
     )
+
+
+def _has_chat(data: Mixture) -> bool:
+    return any(corpus.is_chat for corpus in data.corpora.values())
 
 
 def _profiler(config: TrainConfig) -> ProfilerOptions | None:
