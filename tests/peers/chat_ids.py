@@ -27,7 +27,7 @@ def read(path):
 
 
 if __name__ == "__main__":
-    # This class follows tokenizer.json. The one that AutoTokenizer takes for SmolLM2 leaves out its splitting of digits.
+    # This class follows tokenizer.json. For SmolLM2, that of AutoTokenizer leaves out its splitting of digits.
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(sys.argv[1])
     pairs = (labelled(tokenizer, messages) for messages in read(sys.argv[2]))
     print(json.dumps([(ids, [label for label in labels if label != -100]) for ids, labels in pairs]))

@@ -86,13 +86,13 @@ def serve(seconds: float) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     most = psutil.Process().memory_info().vms + MAX_MEMORY_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (most if soft == resource.RLIM_INFINITY else min(most, soft), hard))
+    turns: Turns | None = None
 
     def set_up() -> dict[str, Any]:
         nonlocal turns
         turns = Turns(*json.loads(sys.stdin.buffer.readline()))
         return {"special": turns.special, "end": turns.end, "lead": turns.lead[:100]}
 
-    turns: Turns | None = None
     _reply(set_up, seconds)
     for line in sys.stdin.buffer:
         assert turns
