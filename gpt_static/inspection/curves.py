@@ -42,8 +42,8 @@ def read_curves(folder: Path) -> Curves:
                 stage = record.get("data_stage")
                 boundaries.append(record["step"])
             training.extend([value if is_number(value := record.get(key, "")) else np.nan for key in _KEYS])
-        elif record["split"] == "valid":
-            if is_number(record.get("loss")):
+        elif record["split"] in ("valid", "test"):
+            if record["split"] == "valid" and is_number(record.get("loss")):
                 validation.extend((record["step"], record["loss"]))
             for title, value in _details(record):
                 if title in details or len(details) < MOST_DETAILS:
@@ -62,7 +62,8 @@ def _details(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, scores in _items(record.get("choices")):
         yield from ((f"{name}: {key}", value) for key, value in _items(scores))
     yield from ((f"{name}: held-out loss", loss) for name, loss in _items(record.get("held_out")))
-    yield from ((f"{name}: validation loss", loss) for name, loss in _items(record.get("datasets")))
+    if record["split"] == "valid":  # The final test has the same choices and held-out sets, but other samples of these.
+        yield from ((f"{name}: validation loss", loss) for name, loss in _items(record.get("datasets")))
 
 
 def _items(value: Any) -> Any:

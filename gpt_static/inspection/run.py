@@ -36,8 +36,7 @@ def _describe_metrics(folder: Path) -> dict[str, Any]:
                 speeds.append(speed if is_number(speed := record.get("tokens_per_second", 0)) else 0)
             skipped += bool(record.get("skipped"))
             continue
-        if split == "valid":
-            details |= {key: record[key] for key in ("held_out", "choices") if isinstance(record.get(key), dict)}
+        details |= {key: record[key] for key in ("held_out", "choices") if isinstance(record.get(key), dict)}
         if split in ("valid", "test") and is_number(record.get("loss")):
             last[split] = record
             if split == "valid" and (best is None or record["loss"] < best["loss"]):

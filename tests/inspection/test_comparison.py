@@ -65,3 +65,12 @@ def test_what_cannot_be_compared(tmp_path, capsys, others, message):
     (write_run(tmp_path / "b") / "train_config.yaml").unlink()
     status, output = inspect(capsys, write_run(tmp_path / "a"), *(tmp_path / name for name in others))
     assert status == 2 and message in output.err
+
+
+def test_the_final_test_adds_to_the_scores_but_not_to_the_validations(tmp_path, capsys):
+    run = write_run(tmp_path / "a", datasets={"web": 3}, held_out={"x": 6})
+    with (run / "metrics.jsonl").open("a") as stream:
+        print(json.dumps({"split": "test", "step": 6, "datasets": {"web": 9}, "held_out": {"x": 5}}), file=stream)
+    panels = draw_runs({"a": run}, {}).axes[3:]
+    assert [axes.lines[0].get_ydata().tolist() for axes in panels] == [[6, 6, 5], [3, 3]]
+    assert json.loads(inspect(capsys, run, "--json")[1].out)["last_held_out"] == {"x": 5}
