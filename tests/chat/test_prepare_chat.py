@@ -39,6 +39,7 @@ def version_of(prefix):
     return json.loads(np.load(f"{prefix}_idx.npz")["gpt_static"].tobytes())["version"]
 
 
+@pytest.mark.slow
 def test_each_form_of_record_in_each_kind_of_file(tmp_path):
     long, pair = talk(" é", "\nb ", SPELLED, SPELLED + "1", "last", system=""), talk("q", "a")
     unweighted = [pair[0], pair[1] | {"weight": 0}, *pair]
@@ -72,6 +73,7 @@ def test_a_token_across_the_answers_start_is_trained_and_the_own_template_is_use
     assert (ids, trained) == (load_tokenizer(str(folder)).encode(text), [256, 99, 257, 99, 98, 257])
 
 
+@pytest.mark.slow
 def test_a_sentencepiece_form_keeps_its_spaces_and_cannot_be_made_to_spell_a_special_token(tmp_path):
     pieces = ["<unk>", "</s>", "<a>", "▁", "▁x", "x", "y"]
     flags = {"single_word": False, "lstrip": False, "normalized": False, "special": True}
@@ -143,6 +145,7 @@ def test_a_template_file_as_people_save_it(tmp_path):
             read_template(str(tmp_path / "t.jinja"))
 
 
+@pytest.mark.slow
 def test_a_template_is_kept_in_bounds(monkeypatch):
     cases = {
         "{{ messages.__class__.__name__ }}": "unsafe",
