@@ -1,4 +1,4 @@
-"""The script that `fleetrun` starts. Its flags are those of `gpt-static train`."""
+"""The script that `fleetrun` starts. Its arguments are those of `gpt-static train`."""
 
 import sys
 

@@ -20,7 +20,10 @@ def prepare(**flags: Any) -> None:
 
 
 def pretrain(**flags: Any) -> None:
-    """Train, as `gpt-static train` does. Results are in `output_dir`."""
+    """Train, as `gpt-static train` does. Results are in `output_dir`.
+
+    `trainer_config` is the command's positional argument: the JSON config of PaddleNLP's trainer.
+    """
     from gpt_static.config.train import train_config
     from gpt_static.train.start import train
 

@@ -36,6 +36,7 @@ INTRODUCTION = """\
 
 `run_pretrain_static.py` takes the flags of `gpt-static train`, and `tools/create_pretraining_data.py` those of
 `gpt-static prepare`. Booleans take `true`, `false`, `yes`, `no`, `1` or `0` in any case; a bare flag means true.
+`train` also takes [the config and names of PaddleNLP's trainer](migration.md#paddlenlps-trainer).
 Bad input exits with status 2, and other failures with status 1.
 """
 

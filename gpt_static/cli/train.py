@@ -3,12 +3,24 @@
 import argparse
 from typing import Any
 
-from gpt_static.config.options import add_flags
+from gpt_static.config.options import add_flag, add_flags, all_options
+from gpt_static.config.sources import trainer_options
 from gpt_static.config.train import TrainConfig, train_config
+from gpt_static.config.trainer_keys import KEYS, MAPPED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "trainer_config",
+        nargs="?",
+        default=argparse.SUPPRESS,
+        metavar="CONFIG.json",
+        help="A config of PaddleNLP's trainer. Keys that it leaves out take that trainer's defaults, and flags win.",
+    )
     add_flags(parser, TrainConfig)
+    section = parser.add_argument_group("Names of PaddleNLP's trainer", "docs/migration.md has them all.")
+    for name, flag in trainer_options({flag.name: flag for flag in all_options(TrainConfig)}, shared=False).items():
+        add_flag(section, flag, listed=KEYS[name] in MAPPED)
 
 
 def run(flags: dict[str, Any]) -> None:

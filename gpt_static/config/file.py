@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from gpt_static.config.options import Compound, all_options, unknown_names
+from gpt_static.config.options import Compound, Option, all_options, unknown_names
 from gpt_static.errors import InputError
 from gpt_static.files import read_json_object
 
@@ -16,16 +16,21 @@ _MOST_BYTES = 1 << 20
 
 
 def read_flags(path: Path, cls: type) -> dict[str, Any]:
-    """The values that the file gives to flags of `cls`, each checked by itself. One message names all faults."""
+    return read_values(path, {flag.name: flag for flag in all_options(cls) if flag.name != "config"})
+
+
+def read_values(path: Path, known: Mapping[str, Option], role: str = "--config") -> dict[str, Any]:
+    """The values that the file gives to these flags, each checked by itself. One message names all faults."""
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise InputError(f"{path} is over 1 MB, too large for a list of flags. Name a YAML or JSON config.")
         values = read_json_object(path) if path.suffix.lower() == ".json" else _read_yaml(path)
     except OSError as error:
-        raise InputError(f"Cannot read --config {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {role} {path}: {error.strerror}.") from None
     if str(version := values.pop(VERSION_KEY, VERSION)) != str(VERSION):
         raise InputError(f"{path} has {VERSION_KEY} {version}, but this gpt-static reads {VERSION}. Upgrade it.")
-    known = {flag.name: flag for flag in all_options(cls) if flag.name != "config"}
+    if "vocab_size" in values and not any(name in values for name in ("input_dir", "model_name_or_path")):
+        raise InputError(f"{path} has a model's sizes, not a run's flags. Name its folder with --model_name_or_path.")
     problems = unknown_names(values, known, "unknown key")
     problems += ["See --help for the keys."] if problems else []
     for name in filter(known.__contains__, values):

@@ -181,18 +181,22 @@ def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
             if flag.positional:
                 parser.add_argument(flag.name, metavar=flag.positional, help=flag.help)
                 continue
-            default = " ".join(flag.default) if isinstance(flag.default, tuple) else flag.default
-            note = " Required." if flag.required else "" if default in (None, "") else f" Default: {default}."
-            extra: dict[str, Any] = {"nargs": "?", "const": "true"} if flag.kind is bool else {}
-            section.add_argument(
-                *flag.aliases,
-                f"--{flag.name}",
-                dest=flag.name,
-                default=argparse.SUPPRESS,
-                metavar="|".join(map(str, flag.choices)) or "|".join([flag.kind.__name__.upper(), *flag.words]),
-                help=(flag.help + note).replace("%", "%%"),
-                **({"nargs": "+"} if flag.many else extra),
-            )
+            add_flag(section, flag)
+
+
+def add_flag(section: argparse._ArgumentGroup, flag: Option, *, listed: bool = True) -> None:
+    default = " ".join(flag.default) if isinstance(flag.default, tuple) else flag.default
+    note = " Required." if flag.required else "" if default in (None, "") else f" Default: {default}."
+    extra: dict[str, Any] = {"nargs": "?", "const": "true"} if flag.kind is bool else {}
+    section.add_argument(
+        *flag.aliases,
+        f"--{flag.name}",
+        dest=flag.name,
+        default=argparse.SUPPRESS,
+        metavar="|".join(map(str, flag.choices)) or "|".join([flag.kind.__name__.upper(), *flag.words]),
+        help=(flag.help + note).replace("%", "%%") if listed else argparse.SUPPRESS,
+        **({"nargs": "+"} if flag.many else extra),
+    )
 
 
 def unknown_names(names: Iterable[str], known: Collection[str], wording: str) -> list[str]:

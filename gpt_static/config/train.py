@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 from gpt_static.config.batch_schedule import BatchSchedule, parse_ramp
 from gpt_static.config.budget import CHOSEN, parse_duration
-from gpt_static.config.file import read_flags
 from gpt_static.config.options import all_options, from_values, option, plugins_option, to_values
+from gpt_static.config.sources import LENGTHS, Translation, read_sources
 from gpt_static.config.stages import MOST_RANGES, MOST_STAGES, DataStage, StepRange
+from gpt_static.config.trainer_keys import TEST_FACTOR
 from gpt_static.errors import InputError
 
 DEFAULT_SEQ_LEN = 1024
 DEFAULT_MICRO_BATCH_SIZE = 8
 BATCH_BOUND = 2**24
-_LENGTHS = ("max_steps", "num_train_epochs")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ class ModelOptions:
     model_name_or_path: str = option(
         help="A preset, or a config.json's folder or text (random weights); a checkpoint of any format; or a hub name. "
         "--time_budget chooses one if it is left out."
+    )
+    continue_training: bool | None = option(
+        None,
+        help="True takes the model's weights alone; a preset's are the published ones. False takes random weights, and "
+        "grows the vocabulary and positions to fit. By default, whatever the name holds.",
     )
     model_type: str | None = option(None, help="Checked against the model, if given.")
     tokenizer_name_or_path: str | None = option(
@@ -243,8 +248,9 @@ class LoopOptions:
         ("visualdl",), help="The dashboards that mirror metrics.jsonl. `tensorboard` and `wandb` are extras."
     )
     eval_freq: int = option(500, at_least=1, help="Steps between validations.")
-    eval_iters: int = option(
-        10, at_least=0, help="Global batches in a validation. The final test takes ten times as many. 0 skips both."
+    eval_iters: int = option(10, at_least=0, help="Global batches in a validation. 0 skips it.")
+    test_iters: int | None = option(
+        None, at_least=0, help="Global batches in the final test. By default, ten times --eval_iters. 0 skips it."
     )
     seed: int = option(1234, at_least=0, below=2**63, help="Decides the first weights, sample order and dropout.")
     check_accuracy: bool = option(False, help="Train without dropout, evaluation or saving, to compare loss curves.")
@@ -257,6 +263,10 @@ class LoopOptions:
             parse_duration(self.time_budget)
         if not self.report_to or ("none" in self.report_to and len(self.report_to) > 1):
             raise InputError("--report_to must name some dashboards, or `none` alone.")
+
+    @property
+    def test_batches(self) -> int:
+        return TEST_FACTOR * self.eval_iters if self.test_iters is None else self.test_iters
 
 
 @dataclass(frozen=True)
@@ -357,6 +367,8 @@ class TrainConfig:
     plugins: tuple[str, ...] = plugins_option()
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The flags that are not just at their defaults."""
+    translation: Translation | None = field(default=None, compare=False, repr=False)
+    """Where the flags have come from, if some were given as PaddleNLP's trainer takes them."""
 
     def __post_init__(self) -> None:
         if self.stages.data_stages and self.loop.num_train_epochs:
@@ -376,14 +388,16 @@ def given_flags(config: TrainConfig) -> dict[str, Any]:
 
 def train_config(flags: Mapping[str, Any]) -> TrainConfig:
     known = {flag.name: flag for flag in all_options(TrainConfig)}
-    flags = {name: value for name, value in flags.items() if value is not None or name not in known}
-    if path := flags.pop("config", None):
-        saved = read_flags(known["config"].parse(path), TrainConfig)
-        overruled = _LENGTHS if any(flags.get(name) is not None for name in _LENGTHS) else ()
-        flags = {name: value for name, value in saved.items() if name not in overruled} | flags
-    elif path is not None:
-        raise InputError("--config is empty. Name a YAML or JSON file, or drop the flag.")
-    if all(flags.get(name) is not None for name in _LENGTHS):
+    return translated_config(Translation(read_sources(flags, known), known))
+
+
+def translated_config(translation: Translation) -> TrainConfig:
+    with translation.explaining():
+        return replace(_from_flags(translation.flags), translation=translation if translation.is_needed else None)
+
+
+def _from_flags(flags: Mapping[str, Any]) -> TrainConfig:
+    if all(flags.get(name) is not None for name in LENGTHS):
         raise InputError("--max_steps and --num_train_epochs both say when training ends. Drop one.")
     given = frozenset(name for name, value in flags.items() if value is not None)
     if "time_budget" in given:

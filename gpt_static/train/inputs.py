@@ -17,7 +17,7 @@ from gpt_static.data.batches import Masking
 from gpt_static.data.mixture import Blends, Mixture
 from gpt_static.errors import InputError
 from gpt_static.interchange.companions import Companions, companions_of
-from gpt_static.interchange.origin import Origin, open_model
+from gpt_static.interchange.origin import Origin
 from gpt_static.model.config_file import family_of
 from gpt_static.model.family import Family
 from gpt_static.model.table import Model
@@ -28,6 +28,7 @@ from gpt_static.train.callback import Callback
 from gpt_static.train.document_ends import check_document_ends
 from gpt_static.train.held_out import HeldOut, open_held_out
 from gpt_static.train.mixes import Mix, open_stages, split_stages
+from gpt_static.train.starting_model import open_starting_model
 from gpt_static.train.timeline import Past, Timeline
 from gpt_static.train.tokenizer_choice import choose_tokenizer
 
@@ -100,7 +101,7 @@ class RunInputs:
 
 def open_origin(config: TrainConfig, workers: int | None) -> Origin:
     """The model, unless the flags ask for a layout that is impossible for it."""
-    origin = open_model(config.model.model_name_or_path, load_plugins(config.plugins))
+    origin = open_starting_model(config, load_plugins(config.plugins))
     choose_layout(origin.config, sequence_length(config, origin.config), config.parallel, config.batch, workers)
     return origin
 
@@ -118,7 +119,7 @@ class Sketch(NamedTuple):
 def sketch(config: TrainConfig, workers: int | None, *, wary: bool = False) -> Sketch:
     """It reads no data."""
     registry = load_plugins(config.plugins)
-    origin = open_model(config.model.model_name_or_path, registry)
+    origin = open_starting_model(config, registry)
     optimizer = make_optimizer(config.optimizer, registry)
     model, seq_len = model_config(config, origin.config, registry).build(), sequence_length(config, origin.config)
     layout = choose_layout(model.config, seq_len, config.parallel, config.batch, workers)
@@ -128,7 +129,7 @@ def sketch(config: TrainConfig, workers: int | None, *, wary: bool = False) -> S
 
 def open_inputs(config: TrainConfig, workers: int | None, origin: Origin | None = None) -> RunInputs:
     registry = load_plugins(config.plugins)
-    origin = origin or open_model(config.model.model_name_or_path, registry)
+    origin = origin or open_starting_model(config, registry)
     optimizer = make_optimizer(config.optimizer, registry)
     seq_len = sequence_length(config, origin.config)
     layout = choose_layout(origin.config, seq_len, config.parallel, config.batch, workers)

@@ -21,6 +21,7 @@ from gpt_static.train.mix_history import take_over
 from gpt_static.train.report.run_config import recorded_configs
 
 _ELSEWHERE = "use another --output_dir"
+TRAINER_STATE = "trainer_state.json"
 _FLAGS = ("split", "max_seq_len", "seed")
 
 
@@ -107,7 +108,17 @@ def resume_warnings(inputs: RunInputs, point: ResumePoint) -> Iterator[str]:
         yield warning
 
 
+def foreign_run(folder: Path) -> str:
+    return (
+        f"{folder} is a checkpoint of PaddleNLP's trainer, whose run cannot be resumed: gpt-static draws samples in "
+        "another order, and reads neither its optimizer's state nor its step. To start a run from its weights, pass "
+        f"{shlex.join(['--model_name_or_path', str(folder)])} --continue_training 1, and no checkpoint to resume."
+    )
+
+
 def _open(folder: Path, inputs: RunInputs) -> NativeCheckpoint:
+    if not is_native(folder) and (folder / TRAINER_STATE).exists():
+        raise InputError(foreign_run(folder))
     if not is_native(folder):
         raise InputError(f"{folder} is not a gpt-static checkpoint: it has no manifest.")
     origin = open_native(folder, inputs.registry)

@@ -4,7 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from gpt_static.train.budget.search import FIRST_FLOPS
 from gpt_static.train.inputs import RunInputs, open_inputs, open_origin
 from gpt_static.train.report.dashboards import check_installed
 from gpt_static.train.resume import find_resume_point, going_on
+from gpt_static.train.trainer_config import describe_keys, settled
 from gpt_static.train.workers import slurm
 from gpt_static.train.workers.launch import launch
 
@@ -42,10 +43,15 @@ def train(config: TrainConfig) -> None:
         workers, environments = seats[0].size, [seat.environment() | slurm.thread_share(len(seats)) for seat in seats]
     else:
         environments = [launcher.launched_environment() if workers else launcher.lone_environment()]
+    with launcher.using(environments[0]):
+        config = settled(config, workers)
+    if config.translation and environments[0].get("PADDLE_TRAINER_ID", "0") == "0":
+        for line in describe_keys(config.translation):
+            print(line, flush=True)
     if len(environments) > 1 and not config.parallel.dry_run:
         launch(config, lambda: environments)
         return
-    with launcher.using(environments[0]):
+    with launcher.using(environments[0]), config.translation.explaining() if config.translation else nullcontext():
         if config.parallel.dry_run:
             _dry_run(config, workers)
         else:

@@ -40,7 +40,6 @@ from gpt_static.train.workers.signals import StopSignals
 from gpt_static.train.workers.stopping import Reasons, Watch
 
 _PROGRAMS = "program_desc"
-TEST_FACTOR = 10
 MAX_SKIPS = 10
 """Steps in a row that are not finite, which end a run. Those that a lower loss scale may cure do not count."""
 
@@ -127,7 +126,7 @@ class Trainer:
         elif reasons.out_of_time and step < options.max_steps:
             self._console.say(f"Stopped by --exit_duration_in_mins after step {step}. The same command goes on.")
         else:
-            self._evaluate("test", TEST_FACTOR * options.eval_iters)
+            self._evaluate("test", options.test_batches)
 
     def advance(self) -> TrainRecord:
         """One step."""

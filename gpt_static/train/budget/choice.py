@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from gpt_static.config.budget import CHOSEN, parse_duration
 from gpt_static.config.train import TrainConfig, given_flags, train_config
 from gpt_static.errors import InputError
-from gpt_static.interchange.origin import open_model
 from gpt_static.planning import recipe
 from gpt_static.planning.fit import least_micro_batches
 from gpt_static.registry import load_plugins
 from gpt_static.tokenizer.loading import load_tokenizer
 from gpt_static.train.inputs import sequence_length
 from gpt_static.train.mixes import open_stages, split_stages
+from gpt_static.train.starting_model import open_starting_model
 
 _LEAST_WIDTH_FOR_16_BITS = 128
 """On a CPU. Below it, the casts cost what the products save."""
@@ -49,7 +49,7 @@ class Budget:
         whole, mixtures = open_stages(config)
         seq_len = model.max_seq_len
         if model.model_name_or_path:
-            origin = open_model(model.model_name_or_path, load_plugins(config.plugins))
+            origin = open_starting_model(config, load_plugins(config.plugins))
             if origin.weights is not None and "max_lr" not in config.given:
                 raise InputError(
                     f"--time_budget knows the rates of new models, which would undo what {model.model_name_or_path} "

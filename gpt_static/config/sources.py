@@ -1,0 +1,156 @@
+"""Flags from files and the command line, under our names or those of PaddleNLP's trainer, made into one set of ours."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpt_static.config.budget import CHOSEN
+from gpt_static.config.file import read_values
+from gpt_static.config.options import Option
+from gpt_static.config.trainer_keys import KEYS, Key, RefusedKeyError, Setting
+from gpt_static.errors import InputError
+
+LENGTHS = ("max_steps", "num_train_epochs")
+_OF_A_NAMED_MODEL = ("continue_training", "hidden_dropout_prob", "attention_probs_dropout_prob")
+_DEFAULTS = 0
+
+
+class Source(NamedTuple):
+    values: Mapping[str, Any]
+    path: Path | None = None
+    """None for the command line."""
+    is_trainers: bool = False
+
+
+class _Value(NamedTuple):
+    value: Any
+    rank: int
+    """Of its source. The higher one wins."""
+    name: str
+    """As the user spelled it."""
+
+
+def trainer_options(ours: Mapping[str, Option], *, shared: bool) -> dict[str, Option]:
+    """Names that are ours too have the trainer's meaning only beside its JSON, which `shared` stands for."""
+
+    def as_option(key: Key) -> Option:
+        if isinstance(key.kind, str):
+            return replace(ours[key.kind], name=key.name, default=None, help=f"{key.meaning}.")
+        many, text = key.kind is tuple, f"{key.meaning}."
+        kind, bounds = str if many else key.kind, (key.at_least, None, None)
+        return Option(key.name, kind, key.choices, (), many, None, text, *bounds, (), None, path=False)
+
+    return {name: as_option(key) for name, key in KEYS.items() if shared or name not in ours}
+
+
+def read_sources(flags: Mapping[str, Any], ours: Mapping[str, Option]) -> list[Source]:
+    """The trainer's JSON, --config and the other flags, each of which wins over those before it."""
+    trainers, own = flags.get("trainer_config"), flags.get("config")
+    known = {**ours, **trainer_options(ours, shared=trainers is not None)}
+    as_path = known.pop("config").parse
+    sources = []
+    if trainers is not None:
+        if (path := as_path(trainers)).suffix.lower() != ".json":
+            raise InputError(
+                f"{str(trainers)!r} is neither a flag nor the .json config of PaddleNLP's trainer. "
+                "Flags begin with --, and a file of them goes after --config."
+            )
+        sources.append(Source(read_values(path, known, "the trainer's config"), path, is_trainers=True))
+    if own:
+        sources.append(Source(read_values(as_path(own), known), as_path(own)))
+    elif own is not None:
+        raise InputError("--config is empty. Name a YAML or JSON file, or drop the flag.")
+    rest = {name: value for name, value in flags.items() if name not in ("trainer_config", "config")}
+    return [*sources, Source({name: value for name, value in rest.items() if value is not None or name not in known})]
+
+
+@dataclass
+class Translation:
+    """The sources' values under our names."""
+
+    sources: Sequence[Source]
+    ours: Mapping[str, Option]
+    setting: Setting | None = None
+    idle: list[str] = field(default_factory=list, init=False)
+    """The keys that were given, and have no effect."""
+
+    def __post_init__(self) -> None:
+        self.has_json = self.sources[0].is_trainers
+        self._theirs = trainer_options(self.ours, shared=self.has_json)
+        given = self._merged()
+        self._flags = {name: each for name, each in given.items() if name not in self._theirs}
+        self._keys = {name: given[name] for name in self._theirs if name in given and given[name].value is not None}
+        self.is_needed = self.has_json or bool(self._keys)
+        for key in map(KEYS.__getitem__, self._theirs):
+            if key.name in self._keys:
+                self._apply(key, self.key(key.name), self._keys[key.name].rank)
+            elif self.has_json and key.default is not None:
+                self._apply(key, key.default, _DEFAULTS)
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return {name: each.value for name, each in self._flags.items()}
+
+    def key(self, name: str) -> Any:
+        return self._theirs[name].parse(self._keys[name].value) if name in self._keys else None
+
+    def flag(self, name: str) -> Any:
+        return self.ours[name].parse(self._flags[name].value) if name in self._flags else None
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Adds to a refusal where the flags that it names have come from."""
+        try:
+            yield
+        except InputError as error:
+            named = {name: self._flags[name] for name in re.findall(r"--(\w+)", str(error)) if name in self._flags}
+            notes = [
+                f"--{name} comes from {self._spelling(each)}"
+                for name, each in named.items()
+                if each.name != name or (self.has_json and each.rank <= 1)
+            ]
+            if self.has_json and str(error).startswith("Missing --"):
+                notes.append(f"{self.sources[0].path} has no such key")
+            if not notes:
+                raise
+            raise InputError(f"{error} ({'; '.join(notes)}.)") from None
+
+    def _merged(self) -> dict[str, _Value]:
+        merged: dict[str, _Value] = {}
+        for rank, source in enumerate(self.sources, _DEFAULTS + 1):
+            if any(source.values.get(name) not in (None, -1, "-1") for name in LENGTHS):
+                merged = {name: each for name, each in merged.items() if name not in LENGTHS}
+            merged |= {name: _Value(value, rank, name) for name, value in source.values.items()}
+        return merged
+
+    def _apply(self, key: Key, value: Any, rank: int) -> None:
+        try:
+            flags = key.rule(value, self)
+        except RefusedKeyError as error:
+            raise InputError(f"{self._spelling(_Value(value, rank, key.name))} {error}.") from None
+        if flags is None and rank != _DEFAULTS:
+            self.idle.append(key.name)
+        for name, meant in (flags or {}).items():
+            new, old = _Value(meant, rank, key.name), self._flags.get(name)
+            if rank == _DEFAULTS and self._is_left_to_budget(name):
+                continue
+            if old is None or old.value is None or old.rank < rank:
+                self._flags[name] = new
+            elif old.rank == rank and self.flag(name) != meant:
+                raise InputError(
+                    f"{self._spelling(old)} and {self._spelling(new)} disagree: one makes --{name} {self.flag(name)}, "
+                    f"and the other {meant}. Drop one."
+                )
+
+    def _is_left_to_budget(self, name: str) -> bool:
+        is_open = name in (*CHOSEN, *LENGTHS) or (name in _OF_A_NAMED_MODEL and not self.flag("model_name_or_path"))
+        return is_open and self.flag("time_budget") is not None
+
+    def _spelling(self, each: _Value) -> str:
+        if each.rank == _DEFAULTS:
+            return f"the trainer's default for {each.name}, which {self.sources[0].path} leaves out"
+        path = self.sources[each.rank - 1].path
+        return f"{each.name} in {path}" if path else f"--{each.name}"

@@ -1,0 +1,52 @@
+"""The model that a run starts from, as --continue_training has it."""
+
+from dataclasses import replace
+
+from gpt_static.config.train import TrainConfig
+from gpt_static.errors import InputError
+from gpt_static.interchange.origin import Origin, open_model, open_pretrained
+from gpt_static.registry import MissingPluginError, Registry
+from gpt_static.tokenizer.loading import has_tokenizer, load_tokenizer
+
+_ROWS = 128
+
+
+def open_starting_model(config: TrainConfig, registry: Registry) -> Origin:
+    name, with_weights = config.model.model_name_or_path, config.model.continue_training
+    if with_weights is None:
+        return open_model(name, registry)
+    sizes = open_sizes(name, registry)
+    if not with_weights:
+        return _grown(sizes, config)
+    if config.parallel.dry_run:
+        return sizes
+    try:
+        return replace(open_pretrained(name, registry), updates=None)
+    except MissingPluginError:
+        raise
+    except InputError as error:
+        fix = f"--continue_training asks for the weights of {name}; with 0, the run starts from random ones."
+        raise InputError(f"{error} {fix}") from None
+
+
+def open_sizes(name: str, registry: Registry) -> Origin:
+    """The model's config and folder. Its weights are left out, and not downloaded."""
+    origin = open_model(name, registry, fetch_weights=False)
+    if origin.weights is None:
+        return origin
+    description = f"the sizes of {name}, with random weights"
+    return Origin(origin.config, description, folder=origin.folder, warnings=origin.warnings)
+
+
+def _grown(origin: Origin, config: TrainConfig) -> Origin:
+    """With rows for the whole tokenizer, in a multiple of 128, and positions for a whole sample."""
+    sizes, tokens = origin.config, 0
+    if name := config.model.tokenizer_name_or_path:
+        tokens = load_tokenizer(name).vocab_size
+    elif origin.folder and has_tokenizer(origin.folder):
+        tokens = load_tokenizer(str(origin.folder.absolute())).vocab_size
+    elif origin.preset:
+        tokens = sizes.vocab_size  # Its tokenizer's, or that padded already.
+    rows = max(sizes.vocab_size, -(-tokens // _ROWS) * _ROWS)
+    positions = max(sizes.max_position_embeddings, config.model.max_seq_len or 0)
+    return replace(origin, config=replace(sizes, vocab_size=rows, max_position_embeddings=positions))
