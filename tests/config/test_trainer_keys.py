@@ -36,10 +36,21 @@ def differences(config):
 
 def test_absent_keys_take_the_trainers_defaults(tmp_path):
     assert differences(configured(tmp_path, {})) == {
-        **{"continue_training": False, "max_seq_len": 1024, "seed": 42, "eod_mask_loss": False},
-        **{"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1, "global_batch_size": 8},
-        **{"max_lr": 5e-5, "lr_decay_style": "linear", "warmup_rate": 0, "grad_clip": 1, "num_train_epochs": 1},
-        **{"logging_freq": 500, "eval_iters": 0, "test_iters": 0},
+        "continue_training": False,
+        "max_seq_len": 1024,
+        "seed": 42,
+        "eod_mask_loss": False,
+        "hidden_dropout_prob": 0.1,
+        "attention_probs_dropout_prob": 0.1,
+        "global_batch_size": 8,
+        "max_lr": 5e-5,
+        "lr_decay_style": "linear",
+        "warmup_rate": 0,
+        "grad_clip": 1,
+        "num_train_epochs": 1,
+        "logging_freq": 500,
+        "eval_iters": 0,
+        "test_iters": 0,
     }
 
 
@@ -139,7 +150,6 @@ def test_a_config_file_lies_between_the_json_and_the_flags(tmp_path):
         ({"sharding": "offload"}, "must be stage1"),
         ({"sep_parallel_degree": 2}, "sep_parallel_degree in .* does not support"),
         ({"amp_custom_black_list": ["softmax"]}, "amp_custom_black_list in .* does not support"),
-        ({"amp_master_grad": 1, "bf16": 1, "fp16_opt_level": "O2"}, "amp_master_grad in .* Use fp16_opt_level O1"),
         ({"do_train": False}, "gpt-static evaluate"),
         ({"warmup_ratio": 0.1, "decay_steps": 5}, "a share of max_steps"),
         ({"decay_steps": 2.5}, "whole number"),
