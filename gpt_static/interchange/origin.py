@@ -17,8 +17,10 @@ from gpt_static.checkpoint.tensors import TensorSource, check_shapes
 from gpt_static.config.model import Preset, presets_of
 from gpt_static.errors import InputError
 from gpt_static.files import read_json_object
-from gpt_static.interchange import hub, paddlenlp, static_vars
-from gpt_static.interchange.files.weight_files import find_weights, read_weights
+from gpt_static.hub import Repository, is_hub_name
+from gpt_static.interchange import hub, paddlenlp, static_vars, trainer_folder
+from gpt_static.interchange.files.weight_files import RANK_FILE, find_weights, read_weights
+from gpt_static.interchange.rank_files import RankFiles
 from gpt_static.interchange.renaming import Imported
 from gpt_static.model.config_file import CONFIG_NAMES, Reading, config_file, read_config, read_config_file
 from gpt_static.model.family import Family
@@ -28,6 +30,8 @@ from gpt_static.tokenizer.identity import check_alike
 from gpt_static.tokenizer.loading import Tokenizer, has_tokenizer, load_tokenizer
 from gpt_static.tokenizer.paddlenlp import named_resource
 from gpt_static.tokenizer.spec import TokenizerSpec
+
+_MOST_STAGES = 100  # Of PaddleNLP's pipelines. All but the first may be missing, which has a message of its own.
 
 
 @dataclass(frozen=True)
@@ -80,9 +84,10 @@ def open_model(name_or_path: str, registry: Registry = BUILT_IN) -> Origin:
     if preset := presets.get(name_or_path):
         reading, description = read_config(preset.config, registry), f"the preset {name_or_path}, with random weights"
         return Origin(reading.config, description, preset=preset, warnings=_warnings(reading, name_or_path))
-    if hub.is_hub_name(name_or_path):
-        folder = hub.download(name_or_path, partial(read_config_file, registry=registry, has_weights=True))
-        return replace(_open_folder(folder, registry), description=f"{name_or_path} from the Hugging Face hub")
+    if is_hub_name(name_or_path):
+        repository = Repository(name_or_path, "model")
+        folder = hub.download(repository, partial(read_config_file, registry=registry, has_weights=True))
+        return replace(_open_folder(folder, registry), description=f"{repository.pinned} from the Hugging Face hub")
     close = difflib.get_close_matches(name_or_path, presets, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"The presets are {', '.join(presets)}."
     raise InputError(
@@ -136,29 +141,48 @@ def _open_text(text: str, registry: Registry) -> Origin:
 def _open_folder(folder: Path, registry: Registry) -> Origin:
     if is_native(folder):
         return open_native(folder, registry)
-    if (steps := saved_steps(folder)) and not any((folder / name).is_file() for name in CONFIG_NAMES):
+    has_config = any((folder / name).is_file() for name in CONFIG_NAMES)
+    if (steps := saved_steps(folder)) and not has_config:
         return _open_folder(checkpoint_folder(folder, steps[-1]), registry)
+    if not has_config and (newest := trainer_folder.newest_checkpoint(folder)):
+        return _open_folder(newest, registry)
     if weights := find_weights(folder):
-        return _open_foreign(weights, registry)
+        return _open_foreign(weights, registry, with_masters=trainer_folder.has_master_weights(folder))
     reading, description = read_config_file(folder, registry), f"the sizes in {folder}, with random weights"
     return Origin(reading.config, description, folder=folder, warnings=_warnings(reading, config_file(folder)))
 
 
-def _open_foreign(path: Path, registry: Registry) -> Origin:
+def _open_foreign(path: Path, registry: Registry, *, with_masters: bool = False) -> Origin:
     folder, is_legacy = path.parent, path.name in (VARIABLES, f"{VARIABLES}.pdparams")
     reading = read_config_file(folder, registry, has_weights=True)
-    config, tensors = reading.config, static_vars.read_variables(path) if is_legacy else read_weights(path)
+    config, warnings = reading.config, _warnings(reading, config_file(folder))
+    if RANK_FILE.fullmatch(path.name):
+        return replace(_open_ranks(path, config), warnings=warnings)
+    tensors = static_vars.read_variables(path) if is_legacy else read_weights(path)
     _check_depth(config, len(tensors), path)
     updates = None
+    is_hf = config.toolkit_of(read_json_object(config_file(folder))) == "hf"
     if is_legacy:
         kind, label, names = "static_vars", "static variables", static_vars.names_of(tensors, config)
         updates = static_vars.adam_updates(tensors, path) if static_vars.has_moments(tensors) else None
-    elif config.toolkit_of(read_json_object(config_file(folder))) == "hf":
+    elif is_hf and not paddlenlp.has_its_names(tensors, config):
         kind, label, names = "hf", "Hugging Face weights", config.hugging_face_names()
     else:
         kind, label, names = "paddlenlp", "PaddleNLP weights", paddlenlp.names_of(tensors, config)
-    weights, warnings = Imported(tensors, names, config, path), _warnings(reading, config_file(folder))
-    return Origin(config, f"the {label} {path}", weights, folder, kind, updates, warnings=warnings)
+    description = f"the {label} {path}"
+    if with_masters:
+        tensors = trainer_folder.with_master_weights(tensors, names, path)
+        description = f"PaddleNLP's fp32 master weights in {folder}"
+    description += trainer_folder.state_left_out(folder, has_masters=with_masters)
+    return Origin(config, description, Imported(tensors, names, config, path), folder, kind, updates, warnings=warnings)
+
+
+def _open_ranks(path: Path, config: Family) -> Origin:
+    files, folder = RankFiles(path), path.parent
+    _check_depth(config, len(files.tensors[0]) * _MOST_STAGES, folder)
+    description = f"the PaddleNLP weights in {folder}, joined from {files.ranks} x {files.stages} ranks (tp x pp)"
+    description += trainer_folder.state_left_out(folder, has_masters=False)
+    return Origin(config, description, files.join(config), folder, "paddlenlp")
 
 
 def _warnings(reading: Reading, source: object) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpt_static.checkpoint.tensors import TensorSource
+from gpt_static.errors import InputError
 from gpt_static.files import write_json
 from gpt_static.interchange.files.pickle_file import write_pickle
 from gpt_static.interchange.files.safetensors_file import write_safetensors
@@ -15,12 +16,20 @@ from gpt_static.model.names import Names
 
 def names_of(tensors: Mapping[str, Stored], config: Family) -> Names:
     """The layout that fits best. Not every version's config says which it is."""
+    return min(config.paddlenlp_names(), key=lambda names: _missing(tensors, names))
 
-    def missing(names: Names) -> int:
-        wanted = (name for rule in names.expand(1) for name in rule.theirs)
-        return sum(name not in tensors and name.removeprefix(names.prefix) not in tensors for name in wanted)
 
-    return min(config.paddlenlp_names(), key=missing)
+def has_its_names(tensors: Mapping[str, Stored], config: Family) -> bool:
+    """For a family whose config is alike in both toolkits."""
+    try:
+        return _missing(tensors, names_of(tensors, config)) < _missing(tensors, config.hugging_face_names())
+    except InputError:  # The family has only one form.
+        return False
+
+
+def _missing(tensors: Mapping[str, Stored], names: Names) -> int:
+    wanted = (name for rule in names.expand(1) for name in rule.theirs)
+    return sum(name not in tensors and name.removeprefix(names.prefix) not in tensors for name in wanted)
 
 
 def write(folder: Path, config: Family, weights: TensorSource, safetensors: bool, dtype: str) -> None:

@@ -11,7 +11,7 @@ from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.config.model import ModelConfig
 from gpt_static.errors import InputError
 from gpt_static.interchange.files.stored import Stored, bands
-from gpt_static.model.names import Names, Rule
+from gpt_static.model.names import Fused, Names, Rule
 
 
 def _swap_groups(values: NDArray[np.float32], outer: int, inner: int) -> NDArray[np.float32]:
@@ -20,15 +20,27 @@ def _swap_groups(values: NDArray[np.float32], outer: int, inner: int) -> NDArray
     return grouped.swapaxes(-2, -3).reshape(values.shape)
 
 
+def _unfused(values: NDArray[np.float32], fused: Fused) -> NDArray[np.float32]:
+    unit, first = fused.unit or values.shape[-1] // sum(fused.shares), sum(fused.shares[: fused.part])
+    turns = values.shape[-1] // (unit * sum(fused.shares))
+    grouped = values.reshape(*values.shape[:-1], turns, unit * sum(fused.shares))
+    own = grouped[..., first * unit : (first + fused.shares[fused.part]) * unit]
+    return own.reshape(*values.shape[:-1], turns * own.shape[-1])
+
+
 class Imported:
     """Their tensors as a `TensorSource`. A missing or extra one is refused under their name for it."""
 
-    def __init__(self, tensors: Mapping[str, Stored], names: Names, config: ModelConfig, where: object) -> None:
-        self._heads = config.num_attention_heads
+    def __init__(
+        self, tensors: Mapping[str, Stored], names: Names, config: ModelConfig, where: object, ranks: int = 1
+    ) -> None:
+        """With `ranks`, they are the share of one of so many tensor-parallel ranks."""
+        self._heads = config.num_attention_heads // ranks
         self._rules = {rule.ours: rule for rule in names.expand(config.num_hidden_layers)}
         if not any(name.startswith(names.prefix) for name in tensors):
             tensors = {name if name in dict(names.tied) else names.prefix + name: t for name, t in tensors.items()}
-        self._tensors = tensors
+        stand_ins = {self._rules[ours].theirs[0]: tensors[copy] for copy, ours in names.tied if copy in tensors}
+        self._tensors = tensors = {**stand_ins, **tensors}
         problems = list(self._mismatches(names))
         if problems:
             more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
@@ -52,8 +64,12 @@ class Imported:
             part.check_dtype()
             shape = part.shape[::-1] if rule.transposed else part.shape
             fits = len(shape) in (1, 2) and 0 not in shape and part.shape == parts[0].shape
-            if not fits or (rule.qkv_first and shape[-1] * len(parts) != 3 * config.hidden_size):
+            if fits and rule.fused:
+                fits = shape[-1] % ((rule.fused.unit or 1) * sum(rule.fused.shares)) == 0
+            if not fits or (rule.qkv_first and shape[-1] * len(parts) != 3 * self._heads * config.head_size):
                 raise InputError(f"{part.span.path}: {part.name} has shape {list(part.shape)}, unlike its config.")
+        if rule.fused:
+            return (*shape[:-1], shape[-1] // sum(rule.fused.shares) * rule.fused.shares[rule.fused.part])
         return (*shape[:-1], shape[-1] * len(parts))
 
     def read(self, name: str, box: Box) -> NDArray[np.float32]:
@@ -65,6 +81,8 @@ class Imported:
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
         if rule.qkv_first:
             values = _swap_groups(values, 3, self._heads)
+        if rule.fused:
+            values = _unfused(values, rule.fused)
         held = Box((box.start[0], 0), values.shape) if by_rows else Box.whole(values.shape)
         return np.ascontiguousarray(values[box.within(held)])
 

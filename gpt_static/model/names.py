@@ -1,6 +1,17 @@
 """How a family declares the names that another toolkit gives its tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class Fused(NamedTuple):
+    """Their tensor holds several of ours, which take turns along its columns."""
+
+    part: int
+    shares: tuple[int, ...]
+    """The width of each one's turn, in units."""
+    unit: int | None = None
+    """In columns. With None, each has one turn."""
 
 
 @dataclass(frozen=True)
@@ -12,6 +23,8 @@ class Rule:
     qkv_first: bool = False
     """Their columns run by q/k/v and then by head; ours run by head first."""
     transposed: bool = False
+    fused: Fused | None = None
+    """Only for names that are read, not written."""
 
 
 @dataclass(frozen=True)
@@ -22,17 +35,16 @@ class Names:
     prefix: str = ""
     """Left out by a model that was saved without its head."""
     tied: tuple[tuple[str, str], ...] = ()
-    """Their optional copies, each with the tensor of ours that it must equal."""
+    """Their optional copies, each with the tensor of ours that it must equal, or stands for if it is alone."""
     buffers: str = ""
     """A pattern for tensors that are not weights."""
 
     def expand(self, layers: int) -> list[Rule]:
         return [
-            Rule(
-                rule.ours.format(n=layer, p=part),
-                tuple(self.prefix + name.format(n=layer, p=part) for name in rule.theirs),
-                rule.qkv_first,
-                rule.transposed,
+            replace(
+                rule,
+                ours=rule.ours.format(n=layer, p=part),
+                theirs=tuple(self.prefix + name.format(n=layer, p=part) for name in rule.theirs),
             )
             for rule in self.rules
             for layer in (range(layers) if "{n}" in rule.ours else [0])

@@ -151,10 +151,14 @@ class RotaryDecoder(Family):
     def normalize(cls, content: Mapping[str, Any], has_weights: bool) -> Mapping[str, Any]:
         return rope.unpack_rope(content, cls.max_position_embeddings)
 
+    def _body(self) -> dict[str, Parameter]:
+        """All but the head's matrix, by the names that a `Rule` takes."""
+        parameters = (*self.embedding().parameters, *self.block(0).parameters, self.head().parameters[0])
+        return {each.name.replace(".layers.0.", ".layers.{n}."): each for each in parameters}
+
     def hugging_face_names(self) -> Names:
         def rules(prefix: str) -> Iterator[Rule]:
-            for parameter in (*self.embedding().parameters, *self.block(0).parameters, self.head().parameters[0]):
-                ours = parameter.name.replace(".layers.0.", ".layers.{n}.")
+            for ours, parameter in self._body().items():
                 theirs = prefix + ours.removeprefix(f"{self.model_type}.")
                 yield Rule(ours, (theirs,), transposed=parameter.hidden_matrix)
 

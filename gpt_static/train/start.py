@@ -22,6 +22,7 @@ from gpt_static.train.budget.search import FIRST_FLOPS
 from gpt_static.train.inputs import RunInputs, open_inputs, open_origin
 from gpt_static.train.report.dashboards import check_installed
 from gpt_static.train.resume import find_resume_point, going_on
+from gpt_static.train.revisions import pin_revisions
 from gpt_static.train.workers import slurm
 from gpt_static.train.workers.launch import launch
 
@@ -54,7 +55,7 @@ def train(config: TrainConfig) -> None:
 
 def _run(config: TrainConfig, workers: int | None, started: float) -> None:
     output_dir = config.files.output_dir
-    config = recall(config, workers)
+    config = pin_revisions(recall(config, workers))
     budget = Budget.open(config, workers) if config.has_open_choices else None
     # A budget is settled by the workers. Until then, its least candidate stands for the run.
     known = budget.to_measure(budget.candidate(FIRST_FLOPS)) if budget else config

@@ -1,8 +1,8 @@
 """A tensor in another toolkit's file: where its bytes lie. Nothing is read, or mapped, before it is asked for."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from gpt_static.checkpoint.dtypes import STORAGE, widened
 from gpt_static.errors import InputError
 
 _BAND_VALUES = 1 << 22
+_MOST_REPEATED = 1 << 24  # The values of a view that has more than its file holds for it.
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,17 @@ class Stored:
     shape: tuple[int, ...]
     span: Span
     column_major: bool = False
+    strides: tuple[int, ...] | None = None
+    """Of a view, in elements. Its span runs from its first element to its last."""
 
     def __post_init__(self) -> None:
         if len(self.shape) > 8 or any(type(length) is not int or length < 0 for length in self.shape):
             raise InputError(f"{self.span.path} is damaged: {self.name} has no valid shape.")
         if self.dtype in STORAGE:
-            size = math.prod(self.shape) * np.dtype(STORAGE[self.dtype]).itemsize
+            count = math.prod(self.shape) if self.strides is None else extent(self.shape, self.strides)
+            size = count * np.dtype(STORAGE[self.dtype]).itemsize
+            if math.prod(self.shape) > max(count, _MOST_REPEATED):
+                raise InputError(f"{self.span.path}: {self.name} repeats its values to over {_MOST_REPEATED:,}.")
             if not size <= self.span.length <= size * (1 + self.span.as_text):
                 raise InputError(f"{self.span.path} is cut off or damaged: {self.name} does not fit its shape.")
 
@@ -61,16 +67,29 @@ class Stored:
         self.check_dtype()
         storage = np.dtype(STORAGE[self.dtype])
         row = math.prod(self.shape[1:]) * storage.itemsize
-        if self.column_major:
+        if self.strides is not None:
+            shape = (last - first, *self.shape[1:])
+            # Along an axis of length 1, PyTorch allows any stride.
+            steps = [step * storage.itemsize * (n > 1) for n, step in zip(self.shape, self.strides, strict=True)]
+            content = self.span.read(first * steps[0], extent(shape, self.strides) * storage.itemsize)
+            values = np.ndarray(shape, storage, content, strides=steps) if content.size else np.empty(shape, storage)
+        elif self.column_major:
             values = self.span.read(0, self.shape[0] * row).view(storage).reshape(self.shape, order="F")[first:last]
         else:
             values = self.span.read(first * row, (last - first) * row).view(storage)
         return widened(values.reshape(last - first, *self.shape[1:]))
 
     def equals(self, other: "Stored") -> bool:
+        if replace(other, name=self.name) == self:
+            return True
         return self.shape == other.shape and all(
             self.rows(*band).tobytes() == other.rows(*band).tobytes() for band in bands(self.shape)
         )
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of a storage from a view's first to its last."""
+    return all(shape) * (1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True)))
 
 
 def bands(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:

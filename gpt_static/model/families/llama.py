@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.config.model import Preset, Size
+from gpt_static.errors import InputError
+from gpt_static.model.names import Fused, Names, Rule
 from gpt_static.model.rotary_decoder import RotaryDecoder, shape
 from gpt_static.registry import register
 
@@ -68,6 +70,9 @@ class Llama(RotaryDecoder):
         "Llama-3.2-1B": _third("Llama-3.2-1B", shape(16, 2048, 32, 8, 8192), 32, tied=True),
         "Llama-3.2-3B": _third("Llama-3.2-3B", shape(28, 3072, 24, 8, 8192), 32, tied=True),
     }
+    # These are PaddleNLP's keys.
+    fixed = {**RotaryDecoder.fixed, "rope_scaling_type": ("linear",), "use_long_sequence_strategies": (False,)}
+    inert = ("long_sequence_strategy_type", "long_sequence_strategy_name", "long_sequence_init_args", "dpo_config")
 
     vocab_size: Size = 32000
     intermediate_size: Size = 11008
@@ -91,7 +96,41 @@ class Llama(RotaryDecoder):
         # MobileLLM's own switch, which its configs set beside a false tie_word_embeddings.
         if shared := content.pop("share_embedding", False):
             content["tie_word_embeddings"] = shared
+        factor = content.pop("rope_scaling_factor", 1.0)  # PaddleNLP reads it only with a type.
+        if content.get("rope_scaling_type") == "linear":
+            linear = {"rope_type": "linear", "factor": factor}
+            if any(content.get(key) not in (None, linear) for key in ("rope_scaling", "rope_parameters")):
+                raise InputError("rope_scaling_type and rope_scaling disagree. Keep one.")
+            content["rope_scaling"] = linear
+        if "paddlenlp_version" in content:
+            # Its run_pretrain.py writes GPT's rates into every config. Under these names, they get the warning.
+            for key in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
+                if rate := content.pop(key, None):
+                    content[f"{key} (PaddleNLP applies none)"] = rate
         return content
+
+    def paddlenlp_names(self) -> Sequence[Names]:
+        """Names and matrices are ours, but for the head, and for what fuse_attention_qkv and fuse_attention_ffn join."""
+        by_group = (self.num_attention_heads // self.kv_heads, 1, 1)
+        qkv = {f".{part}_proj.": (".qkv_proj.", Fused(at, by_group, self.head_size)) for at, part in enumerate("qkv")}
+        ffn = {f".{part}_proj.": (".gate_up_fused_proj.", Fused(at, (1, 1))) for at, part in enumerate(("gate", "up"))}
+
+        def rule(ours: str, joined: Mapping[str, tuple[str, Fused]]) -> Rule:
+            for layer, (theirs, fused) in joined.items():
+                if layer in ours:
+                    return Rule(ours, (ours.replace(layer, theirs),), fused=fused)
+            return Rule(ours, (ours,))
+
+        head = "lm_head.weight"
+        tied = ((head, f"{self._words}.weight"),) if self.tie_word_embeddings else ()
+        own = () if tied else (Rule(head, (head,), transposed=True),)
+        layouts = ({}, qkv, ffn, qkv | ffn)
+        return [Names((*(rule(ours, joined) for ours in self._body()), *own), tied=tied) for joined in layouts]
+
+    def paddlenlp_config(self) -> dict[str, Any]:
+        raise InputError(
+            f"A {self.model_type} model is read from PaddleNLP's form, but not written in it. Use --to hf."
+        )
 
     def as_hugging_face_has_it(self, weights: TensorSource) -> tuple[Self, TensorSource, Sequence[str]]:
         if not self.layer_sharing:
