@@ -58,7 +58,9 @@ def read_sources(flags: Mapping[str, Any], ours: Mapping[str, Option]) -> list[S
                 f"{str(trainers)!r} is neither a flag nor the .json config of PaddleNLP's trainer. "
                 "Flags begin with --, and a file of them goes after --config."
             )
-        sources.append(Source(read_values(path, known, "the trainer's config"), path, is_trainers=True))
+        nullable = {name: replace(flag, default=None) for name, flag in known.items()}
+        values = read_values(path, nullable, "the trainer's config")
+        sources.append(Source({name: v for name, v in values.items() if v is not None}, path, is_trainers=True))
     if own:
         sources.append(Source(read_values(as_path(own), known), as_path(own)))
     elif own is not None:

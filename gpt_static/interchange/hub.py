@@ -19,10 +19,20 @@ def download(repository: Repository, check_config: Callable[[Path], object]) -> 
     if weights.name.endswith(INDEX):
         for piece in sorted(set(read_index(weights).values())):
             repository.require(piece)
+    _fetch_companions(repository)
+    return folder
+
+
+def download_without_weights(repository: Repository) -> Path:
+    folder = repository.require("config.json").parent
+    _fetch_companions(repository)
+    return folder
+
+
+def _fetch_companions(repository: Repository) -> None:
     for file in (SETTINGS_FILE, SPECIAL_FILE, ADDED_FILE, *TEMPLATE_FILES, GENERATION_FILE):
         repository.find(file)
     if not repository.find("tokenizer.json"):
         repository.find("tokenizer.model")
         if repository.find("vocab.json"):
             repository.find("merges.txt")
-    return folder

@@ -1,10 +1,14 @@
 """The model that a run starts from, as --continue_training has it."""
 
+import os
 from dataclasses import replace
 
 from gpt_static.config.train import TrainConfig
 from gpt_static.errors import InputError
+from gpt_static.hub import Repository, is_hub_name
+from gpt_static.interchange import hub
 from gpt_static.interchange.origin import Origin, open_model, open_pretrained
+from gpt_static.model.config_file import read_config_file
 from gpt_static.registry import MissingPluginError, Registry
 from gpt_static.tokenizer.loading import has_tokenizer, load_tokenizer
 
@@ -15,11 +19,10 @@ def open_starting_model(config: TrainConfig, registry: Registry) -> Origin:
     name, with_weights = config.model.model_name_or_path, config.model.continue_training
     if with_weights is None:
         return open_model(name, registry)
-    sizes = open_sizes(name, registry)
     if not with_weights:
-        return _grown(sizes, config)
+        return _grown(open_sizes(name, registry), config)
     if config.parallel.dry_run:
-        return sizes
+        return open_sizes(name, registry)
     try:
         return replace(open_pretrained(name, registry), updates=None)
     except MissingPluginError:
@@ -31,10 +34,13 @@ def open_starting_model(config: TrainConfig, registry: Registry) -> Origin:
 
 def open_sizes(name: str, registry: Registry) -> Origin:
     """The model's config and folder. Its weights are left out, and not downloaded."""
-    origin = open_model(name, registry, fetch_weights=False)
+    description = f"the sizes of {name}, with random weights"
+    if is_hub_name(name) and not os.path.exists(name):
+        folder = hub.download_without_weights(Repository(name, "model"))
+        return Origin(read_config_file(folder, registry, has_weights=True).config, description, folder=folder)
+    origin = open_model(name, registry)
     if origin.weights is None:
         return origin
-    description = f"the sizes of {name}, with random weights"
     return Origin(origin.config, description, folder=origin.folder, warnings=origin.warnings)
 
 

@@ -1,5 +1,6 @@
 """What the keys of PaddleNLP's trainer come to, once the workers and the model's family are known."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,9 +9,16 @@ from gpt_static.config.sources import Translation
 from gpt_static.config.train import TrainConfig, translated_config
 from gpt_static.config.trainer_keys import Setting
 from gpt_static.errors import InputError
+from gpt_static.hub import is_hub_name
+from gpt_static.interchange.trainer_folder import newest_checkpoint
 from gpt_static.registry import load_plugins
-from gpt_static.train.resume import TRAINER_STATE, foreign_run
+from gpt_static.train.resume import foreign_run
 from gpt_static.train.starting_model import open_sizes
+
+_OTHER_SERVERS = (
+    "PaddleNLP takes such names from its own servers, which gpt-static does not ask: as model_name_or_path and "
+    "tokenizer_name_or_path, name the folder that it downloaded, under ~/.paddlenlp/models."
+)
 
 
 def settled(config: TrainConfig, workers: int | None) -> TrainConfig:
@@ -19,7 +27,13 @@ def settled(config: TrainConfig, workers: int | None) -> TrainConfig:
         return config
     has_dropout = True
     if first.has_json and (name := config.model.model_name_or_path):
-        has_dropout = type(open_sizes(name, load_plugins(config.plugins)).config).hidden_dropout_prob > 0
+        registry = load_plugins(config.plugins)
+        try:
+            has_dropout = type(open_sizes(name, registry).config).hidden_dropout_prob > 0
+        except InputError as error:
+            if not is_hub_name(name) or os.path.exists(name):
+                raise
+            raise InputError(f"{error} {_OTHER_SERVERS}") from None
     if first.has_json and not config.parallel.dry_run:
         _check_not_begun(config)
     return translated_config(Translation(first.sources, first.ours, Setting(workers, has_dropout)))
@@ -35,8 +49,7 @@ def describe_keys(translation: Translation) -> Iterator[str]:
 def _check_not_begun(config: TrainConfig) -> None:
     """The trainer would go on from its checkpoints in output_dir, so starting again would be a surprise."""
     folder, model = config.files.output_dir, Path(config.model.model_name_or_path).expanduser().resolve()
-    theirs = [state.parent for state in folder.glob(f"checkpoint-*/{TRAINER_STATE}")]
+    newest = newest_checkpoint(folder)
     goes_on = config.model.continue_training and model.is_relative_to(folder.resolve())
-    if theirs and config.files.resume == "auto" and not saved_steps(folder) and not goes_on:
-        newest = max(theirs, key=lambda path: (len(path.name), path.name))
+    if newest and config.files.resume == "auto" and not saved_steps(folder) and not goes_on:
         raise InputError(f"{foreign_run(newest)} To start again, use another --output_dir.")

@@ -168,6 +168,25 @@ def test_continue_training(tmp_path):
         origin_of(tmp_path, model_name_or_path=sizes, continue_training=1)
 
 
+def test_a_hub_model_gives_its_sizes_without_its_weights(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    snapshot, asked = write_tokenizer(write_model(tmp_path / ("a" * 40), model_type="llama")), []
+
+    def download(name, file, revision):
+        asked.append(file)
+        if name != "owner/model" or not (snapshot / file).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(file)
+        return str(snapshot / file)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    origin = origin_of(tmp_path, model_name_or_path="owner/model")
+    assert origin.weights is None and origin.config.vocab_size == 384
+    assert not [file for file in asked if "safetensors" in file or ".bin" in file]
+    with pytest.raises(InputError, match=r"'facebook/llama-7b'.*name the folder that it downloaded"):
+        origin_of(tmp_path, model_name_or_path="facebook/llama-7b")
+
+
 @pytest.mark.parametrize(("family", "dropout"), [("gpt", 0.1), ("llama", None)])
 def test_only_gpt_reads_the_dropout_keys(tmp_path, family, dropout):
     model = save_model(tmp_path / "model", family, hidden_dropout_prob=0)
