@@ -23,11 +23,14 @@ from typing import Any
 import numpy as np
 
 from gpt_static.checkpoint.boxes import Box
+from gpt_static.checkpoint.dtypes import STORAGE
 from gpt_static.checkpoint.native import MANIFEST, VARIABLES, NativeCheckpoint
 from gpt_static.config.train import parse_split
 from gpt_static.data.mixture import open_mixture
 from gpt_static.errors import InputError
 from gpt_static.interchange.files.pickle_file import read_pickle
+from gpt_static.interchange.files.torch_file import read_torch
+from gpt_static.interchange.origin import open_model
 
 SAMPLES = Path(__file__).parents[1] / "tests" / "data"
 CPU_SECONDS = 10
@@ -175,6 +178,32 @@ def pickled(random: Random, folder: Path) -> None:
             assert stored.rows(0, stored.shape[0]).shape == stored.shape
 
 
+def pytorch(random: Random, folder: Path) -> None:
+    content = random.choice(sorted((SAMPLES / "pytorch").glob("*/*.bin"))).read_bytes()
+    path = folder / "pytorch_model.bin"
+    path.write_bytes(damage_bytes(random, content))
+    for stored in read_torch(path).values():
+        if stored.shape and all(stored.shape) and stored.dtype in STORAGE:
+            assert stored.rows(0, stored.shape[0]).shape == stored.shape
+
+
+def trainer(random: Random, folder: Path) -> None:
+    sample = random.choice(sorted((SAMPLES / "paddlenlp_trainer").glob("*/checkpoint-*")))
+    shutil.copytree(sample, folder, dirs_exist_ok=True)
+    path, other = random.sample(sorted(folder.iterdir()), 2)
+    if random.randrange(5) == 0:
+        path.replace(other)
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(damage_json(random, json.loads(path.read_bytes()))))
+    else:
+        path.write_bytes(damage_bytes(random, path.read_bytes()))
+    origin = open_model(str(folder))
+    origin.check(origin.config.build(), folder)
+    assert origin.weights is not None
+    name, shape = random.choice(sorted(origin.weights.shapes.items()))
+    assert origin.weights.read(name, Box.whole(shape)).shape == shape
+
+
 def split(random: Random, folder: Path) -> None:
     text = random.choice(",/").join(random.choices(_NUMBERS, k=random.randint(1, 4)))
     _read_samples(str(SAMPLES / "tokens" / "mmap"), parse_split(damage_text(random, text)))
@@ -187,7 +216,9 @@ def blend(random: Random, folder: Path) -> None:
         _read_samples(damage_text(random, text), (1, 0, 0))
 
 
-TARGETS: Mapping[str, Target] = {each.__name__: each for each in (token_index, manifest, pickled, split, blend)}
+TARGETS: Mapping[str, Target] = {
+    each.__name__: each for each in (token_index, manifest, pickled, pytorch, trainer, split, blend)
+}
 
 
 class _TooSlow(BaseException):

@@ -27,7 +27,7 @@ _EXECUTION = """
     refined_recompute fuse_attention_qkv fuse_attention_ffn fuse_sequence_parallel_allreduce use_dualpipev
     fused_softmax_with_triangular use_flash_attention use_fast_layer_norm use_fused_dropout_add use_fused_linear
     use_fused_rms_norm use_fused_rope use_fused_linear_cross_entropy max_window_layers rope_fusion_level
-    use_flash_attention_for_generation use_last_token_for_generation immediate_clear_past_key_value offload_recompute_inputs
+    use_flash_attention_for_generation use_last_token_for_generation immediate_clear_past_key_value
 """
 INERT = frozenset(f"{_BOOKKEEPING} {_GENERATION} {_EXECUTION}".split())
 

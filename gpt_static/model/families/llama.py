@@ -110,7 +110,7 @@ class Llama(RotaryDecoder):
         return content
 
     def paddlenlp_names(self) -> Sequence[Names]:
-        """Names and matrices are ours, but for the head, and for what fuse_attention_qkv and fuse_attention_ffn join."""
+        """As ours, but for the head, and for what fuse_attention_qkv and fuse_attention_ffn join."""
         by_group = (self.num_attention_heads // self.kv_heads, 1, 1)
         qkv = {f".{part}_proj.": (".qkv_proj.", Fused(at, by_group, self.head_size)) for at, part in enumerate("qkv")}
         ffn = {f".{part}_proj.": (".gate_up_fused_proj.", Fused(at, (1, 1))) for at, part in enumerate(("gate", "up"))}
