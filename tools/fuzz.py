@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import gzip
 import io
 import json
 import math
@@ -25,7 +26,7 @@ import numpy as np
 from gpt_static.checkpoint.boxes import Box
 from gpt_static.checkpoint.native import MANIFEST, VARIABLES, NativeCheckpoint
 from gpt_static.config.train import parse_split
-from gpt_static.data.mixture import open_mixture
+from gpt_static.data.mixture import Shelf
 from gpt_static.errors import InputError
 from gpt_static.interchange.files.pickle_file import read_pickle
 
@@ -34,6 +35,7 @@ CPU_SECONDS = 10
 MEMORY_BYTES = 2 << 30
 
 _DATASETS = ("doc", "sent", "mmap", "mmap_sent", "lazy", "legacy", "version1", "version1_mmap")
+_FLAT = ("nanogpt", "llmc", "datatrove", "olmo", "numpy")
 _INTEGERS = (0, 1, 2, 255, 2**16, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 1, 2**63, 2**64 - 1)
 _VALUES: tuple[Any, ...] = (
     *_INTEGERS,
@@ -127,8 +129,9 @@ def _damage_archive(random: Random, path: Path) -> None:
             archive.writestr(name, content)
 
 
-def _read_samples(input_dir: str, weights: tuple[float, float, float]) -> None:
-    mixture = open_mixture(input_dir)
+def _read_samples(input_dir: str, weights: tuple[float, float, float], token_dtype: str | None = None) -> None:
+    mixture = Shelf(token_dtype, document_mask=True).open(input_dir, "size")
+    mixture.check_tokenizers(allow_mismatch=False)
     mixture.check_ids(2**24)
     blends = mixture.split(weights, 2, 0)
     for blend in filter(None, (blends.train, blends.valid, blends.test)):
@@ -143,6 +146,19 @@ def token_index(random: Random, folder: Path) -> None:
     else:
         path.write_bytes(damage_bytes(random, path.read_bytes()))
     _read_samples(str(folder), (1, 0, 0))
+
+
+def flat_files(random: Random, folder: Path) -> None:
+    source = SAMPLES / "flat" / random.choice(_FLAT)
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    path = random.choice(sorted(folder.iterdir()))
+    if random.randrange(10) == 0:
+        path.unlink()
+    elif path.suffix == ".gz" and random.randrange(2):
+        path.write_bytes(gzip.compress(damage_bytes(random, gzip.decompress(path.read_bytes()))))
+    else:
+        path.write_bytes(damage_bytes(random, path.read_bytes()))
+    _read_samples(str(folder), (8, 1, 1), random.choice((None, None, None, "uint16", "uint32", "int32")))
 
 
 def manifest(random: Random, folder: Path) -> None:
@@ -187,7 +203,9 @@ def blend(random: Random, folder: Path) -> None:
         _read_samples(damage_text(random, text), (1, 0, 0))
 
 
-TARGETS: Mapping[str, Target] = {each.__name__: each for each in (token_index, manifest, pickled, split, blend)}
+TARGETS: Mapping[str, Target] = {
+    each.__name__: each for each in (token_index, flat_files, manifest, pickled, split, blend)
+}
 
 
 class _TooSlow(BaseException):

@@ -23,6 +23,9 @@ class EvaluateConfig:
     name_or_path: str = option(positional="MODEL", help=MODEL_HELP)
     text: str | None = option(None, help="Score a file of plain text or JSON Lines.")
     input_dir: str | None = option(None, help="Score a token dataset: its folder or its prefix.")
+    token_dtype: Literal["uint16", "uint32", "int32"] | None = option(
+        None, help="The type of the ids in flat token files that do not state it. By default, what their ids show."
+    )
     last_word: str | None = option(None, help="Score the last word of each line's passage, as LAMBADA does.")
     choices: str | None = option(
         None,
@@ -50,6 +53,8 @@ class EvaluateConfig:
             raise InputError("Name what to score with exactly one of --text, --input_dir, --last_word and --choices.")
         if self.allow_tokenizer_mismatch and self.input_dir is None and self.model.tokenizer is None:
             raise InputError("--allow_tokenizer_mismatch has no meaning without --input_dir or --tokenizer. Drop it.")
+        if self.token_dtype and self.input_dir is None:
+            raise InputError("--token_dtype has no meaning without --input_dir. Drop it.")
         for source, names in _UNUSED.items():
             for name in names:
                 if getattr(self, source) is not None and getattr(self, name) != getattr(EvaluateConfig, name):

@@ -21,6 +21,7 @@ class InspectConfig:
     max_seq_len: int = option(DEFAULT_SEQ_LEN, at_least=1, help="As in training, for the samples.")
     split: str = option(FileOptions.split, help="As in training, for the samples.")
     blend: Literal["size", "equal"] = option(FileOptions.blend, help="As in training, for the samples.")
+    token_dtype: Literal["uint16", "uint32", "int32"] | None = option(None, help="As in training, for flat files.")
     seed: int = option(LoopOptions.seed, at_least=0, help="As in training, for the samples.")
     plugins: tuple[str, ...] = plugins_option()
 

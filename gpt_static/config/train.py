@@ -79,6 +79,9 @@ class FileOptions:
     output_dir: Path = option(help="Where metrics, logs and checkpoints go.")  # noqa: RUF009
     split: str = option("949,50,1", help="Weights of the training, validation and test parts. 0 turns a part off.")
     blend: Literal["size", "equal"] = option("size", help="How the datasets of a folder are weighted.")
+    token_dtype: Literal["uint16", "uint32", "int32"] | None = option(
+        None, help="The type of the ids in flat token files that do not state it. By default, what their ids show."
+    )
     resume: str = option(
         "auto",
         path=True,

@@ -17,7 +17,9 @@ UNTRAINED = 1 << _MARK_SHIFT
 """A mark, which a dataset may add to an id in a window: no loss is taken where this token is the label."""
 BEGINS = 2 << _MARK_SHIFT
 """A mark on the first token of a packed sequence. In a window that starts with one, end-of-text means nothing more."""
-MARKS = UNTRAINED | BEGINS
+ENDS = 4 << _MARK_SHIFT
+"""A mark on the last token of a document, which then does what end-of-text does."""
+MARKS = UNTRAINED | BEGINS | ENDS
 
 
 @dataclass(frozen=True)
@@ -114,8 +116,9 @@ def _marked_batch(windows: NDArray[np.int64], end_ids: Sequence[int], vocab_size
     arrays = _index.batch_arrays(ids, None, vocab_size)
     assert arrays is not None
     batch, begins = Batch(*arrays), windows & BEGINS != 0
-    batch.loss_mask[windows[:, 1:] & MARKS != 0] = 0  # Nothing leads up to a sequence's first token.
-    _mask(batch, np.isin(batch.tokens, end_ids) & ~begins[:, :1], begins[:, :-1], masking)
+    batch.loss_mask[windows[:, 1:] & (UNTRAINED | BEGINS) != 0] = 0  # Nothing leads up to a sequence's first token.
+    ends = np.isin(batch.tokens, end_ids) | (windows[:, :-1] & ENDS != 0)
+    _mask(batch, ends & ~begins[:, :1], begins[:, :-1], masking)
     return batch
 
 

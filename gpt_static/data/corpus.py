@@ -3,15 +3,18 @@
 import contextlib
 import hashlib
 import os
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt_static.data.batches import check_id_range
-from gpt_static.data.formats import dataset
+from gpt_static.data.flat import FlatDataset, FlatSamples, open_flat
+from gpt_static.data.formats import dataset, flat_listing
 from gpt_static.data.formats.metadata import Metadata
 from gpt_static.data.packing import PackedSamples
 from gpt_static.data.samples import Samples
-from gpt_static.data.splits import Splits, split_conversations, split_store
+from gpt_static.data.splits import Splits, split_conversations, split_flat, split_store
 from gpt_static.data.store import Ids, TokenStore
 from gpt_static.errors import InputError
 
@@ -22,9 +25,16 @@ _CHECKED_BLOCKS = 1024
 class Corpus:
     """A memory-mapped dataset. `tokenizer`, `vocab_size` and `eos_id` are None for files that other tools wrote."""
 
+    notes: tuple[str, ...] = ()
+    """What was assumed on opening it, which the user must be told."""
+    has_untyped_files = False
+    """Whether --token_dtype has a say."""
+    has_boundaries = False
+    """Whether `ends` knows where every document ends, so that --document_mask needs no end-of-text token."""
+
     def __init__(self, prefix: str, store: TokenStore, metadata: Metadata | None) -> None:
         self.prefix = prefix
-        self.documents = store.documents
+        self.documents: int | None = store.documents
         self.tokens = store.tokens
         self.fingerprint = store.fingerprint()
         self.tokenizer = metadata.tokenizer if metadata else None
@@ -54,6 +64,14 @@ class Corpus:
         """For each of `ids`, 0 if no loss is taken on it. None if the dataset has no loss mask."""
         return self.store.trained
 
+    def ends(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """For each of `ids[start:stop]`, whether --document_mask ends a document there, whatever the token."""
+        return np.zeros(stop - start, bool)
+
+    def for_scoring(self) -> "Corpus":
+        """What is scored, where the dataset is named for that alone."""
+        return self
+
     def samples(self, seq_len: int, seed: int = 0) -> Samples:
         """The whole dataset's marked windows. The first `samples_per_epoch`, which may be 0, go through it once."""
         return (PackedSamples if self.is_chat else Samples)(self.store, seq_len, seed)
@@ -71,36 +89,96 @@ class Corpus:
         return (split_conversations if self.is_chat else split_store)(self.store, weights, seq_len, seed)
 
 
-def open_corpus(input_dir: str) -> Corpus:
-    """Open a folder that holds one dataset, a dataset's prefix, or one of its files."""
+class FlatCorpus(Corpus):
+    """Flat token files. `ids` are the training files', and `tokens` counts all. `documents` is None without indexes."""
+
+    def __init__(self, name: str, flat: FlatDataset, document_mask: bool) -> None:
+        self._flat, self._marked, self.parts = flat, document_mask, flat.parts
+        streams = flat.parts.values()
+        super().__init__(name, flat.parts["train"].store, None)
+        self.notes, self.has_untyped_files = flat.notes, flat.has_untyped_files
+        self.has_boundaries = all(stream.has_boundaries for stream in streams)
+        self.tokens = sum(stream.store.tokens for stream in streams)
+        counts = [stream.documents for stream in streams if stream.documents is not None]
+        self.documents = sum(counts) if len(counts) == len(streams) else None
+        for part, stream in list(flat.parts.items())[1:]:
+            described = f"{self.fingerprint} {part} {Corpus(name, stream.store, None).fingerprint}"
+            self.fingerprint = hashlib.sha256(described.encode()).hexdigest()[:32]
+
+    @property
+    def ids(self) -> Ids:
+        return self.store.ids  # A slice would be a copy.
+
+    def ends(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return self.parts["train"].ends(start, stop)
+
+    def for_scoring(self) -> Corpus:
+        if not (stream := self.parts.get("valid") or self.parts.get("test")):
+            return self
+        notes = (*self.notes, f"Of {self.prefix}, only the held-out files are scored: {stream.name}.")
+        return FlatCorpus(self.prefix, replace(self._flat, parts={"train": stream}, notes=notes), self._marked)
+
+    def samples(self, seq_len: int, seed: int = 0) -> Samples:
+        return FlatSamples(self.store, seq_len, seed, marked_by=self.parts["train"] if self._marked else None)
+
+    def check_ids(self, vocab_size: int) -> None:
+        for stream in self.parts.values():
+            stream.check_ids(vocab_size, _CHECKED_BLOCKS)
+
+    def split(self, weights: tuple[float, float, float], seq_len: int, seed: int) -> Splits:
+        return split_flat(self.parts, weights, seq_len, seed, marked=self._marked)
+
+
+def open_corpus(input_dir: str, token_dtype: str | None = None, document_mask: bool = False) -> Corpus:
+    """Open a folder that holds one dataset, a dataset's prefix, one of its files, or a pattern of flat files."""
     prefixes = find_prefixes(input_dir)
     if len(prefixes) > 1:
         raise InputError(
             f"{input_dir} holds {len(prefixes)} datasets, where one is wanted. "
             f"Name it by its prefix, such as {prefixes[-1]}."
         )
-    return Corpus(prefixes[0], *dataset.read(prefixes[0]))
+    if _prefixes_among([prefixes[0] + suffix for suffix in dataset.SUFFIXES]):
+        return Corpus(prefixes[0], *dataset.read(prefixes[0]))
+    return FlatCorpus(prefixes[0], open_flat(prefixes[0], token_dtype), document_mask)
 
 
 def find_prefixes(input_dir: str, *, must_exist: bool = True) -> list[str]:
-    """The dataset that a prefix or file names, or else those of a folder, by name."""
-    with contextlib.suppress(ValueError):  # A name that no user can have, such as one with a null character.
-        input_dir = os.path.expanduser(input_dir)
+    """The dataset that a prefix or file names, or else those of a folder, by name.
+
+    Flat files count only where there is no indexed dataset. They are one dataset, which keeps the name it was given.
+    """
+    input_dir = _expanded(input_dir)
     prefixes = _prefixes_among([input_dir, *(input_dir + suffix for suffix in dataset.SUFFIXES)])
     if not prefixes and os.path.isdir(input_dir):
-        try:
-            names = [name for name in os.listdir(input_dir) if not name.startswith(".")]
-        except OSError as error:
-            raise InputError(f"Cannot read {input_dir}: {error.strerror}.") from None
-        prefixes = _prefixes_among([os.path.join(input_dir, name) for name in names])
+        prefixes = _prefixes_among(flat_listing.files_in(input_dir))
         check_dataset_count(len(prefixes), f"--input_dir {input_dir}")
+    if not prefixes and flat_listing.find(input_dir):
+        prefixes = [input_dir]
     if prefixes or not must_exist:
         return prefixes
     problem = "is not a dataset" if os.path.exists(input_dir) else "does not exist"
     raise InputError(
         f"--input_dir {input_dir} {'holds no dataset' if os.path.isdir(input_dir) else problem}. Name the folder or "
-        "the prefix X of token files such as X_ids.npy and X_idx.npz, which `gpt-static prepare` makes from text."
+        "the prefix X of token files such as X_ids.npy and X_idx.npz, which `gpt-static prepare` makes from text; "
+        "or flat .bin, .ds or .npy files."
     )
+
+
+def stray_notes(input_dir: str) -> list[str]:
+    """About the flat files in a folder of indexed datasets, which are no part of the mix."""
+    folder = _expanded(input_dir)
+    if not os.path.isdir(folder) or _prefixes_among([folder + suffix for suffix in dataset.SUFFIXES]):
+        return []
+    paths = flat_listing.files_in(folder)
+    if not (strays := list(filter(flat_listing.is_flat, paths))) or not _prefixes_among(paths):
+        return []
+    if any(path.endswith(".idx") for path in paths):
+        for path in sorted(path for path in strays if path.endswith(".bin")):
+            raise InputError(
+                f"{path.removesuffix('.bin')}.idx is missing: the other .bin files in {folder} have an index. "
+                f"Copy it again, or move {path} away."
+            )
+    return [flat_listing.left_out(strays, "beside datasets that have an index")]
 
 
 def check_dataset_count(count: int, source: str) -> None:
@@ -112,5 +190,15 @@ def check_dataset_count(count: int, source: str) -> None:
 
 
 def _prefixes_among(paths: list[str]) -> list[str]:
-    files = filter(os.path.isfile, paths)
+    files = (path for path in filter(os.path.isfile, paths) if not _is_lone_bin(path))
     return sorted({path.removesuffix(end) for path in files for end in dataset.SUFFIXES if path.endswith(end)})
+
+
+def _is_lone_bin(path: str) -> bool:
+    return path.endswith(".bin") and not flat_listing.is_indexed_bin(path)
+
+
+def _expanded(path: str) -> str:
+    with contextlib.suppress(ValueError):  # A name that no user can have, such as one with a null character.
+        return os.path.expanduser(path)
+    return path

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from gpt_static.data.blend import Blend
-from gpt_static.data.corpus import Corpus, check_dataset_count, find_prefixes, open_corpus
+from gpt_static.data.corpus import Corpus, check_dataset_count, find_prefixes, open_corpus, stray_notes
 from gpt_static.data.splits import Splits
 from gpt_static.errors import InputError
 from gpt_static.tokenizer.identity import check_alike, widest
@@ -33,10 +33,15 @@ class Blends:
 
 
 class Mixture:
-    def __init__(self, corpora: Mapping[str, Corpus], weights: Sequence[Fraction] | None) -> None:
+    def __init__(
+        self, corpora: Mapping[str, Corpus], weights: Sequence[Fraction] | None, notes: Sequence[str] = ()
+    ) -> None:
         """Without `weights`, each dataset counts by its training samples."""
         self.corpora = corpora
-        self.documents = sum(corpus.documents for corpus in corpora.values())
+        counts = [corpus.documents for corpus in corpora.values() if corpus.documents is not None]
+        self.documents = sum(counts) if len(counts) == len(corpora) else None
+        self.notes = (*notes, *(note for corpus in corpora.values() for note in corpus.notes))
+        self.has_untyped_files = any(corpus.has_untyped_files for corpus in corpora.values())
         self.tokens = sum(corpus.tokens for corpus in corpora.values())
         self._weights = weights
         self.tokenizer = widest(corpus.tokenizer for corpus in corpora.values() if corpus.tokenizer)
@@ -87,9 +92,11 @@ class Mixture:
         return Blends(blend("train"), blend("valid"), blend("test"), tuple(notes))
 
 
-def open_mixture(input_dir: str, blend: str = "size", allow_tokenizer_mismatch: bool = False) -> Mixture:
+def open_mixture(
+    input_dir: str, blend: str = "size", allow_tokenizer_mismatch: bool = False, token_dtype: str | None = None
+) -> Mixture:
     """Open a prefix, every dataset in a folder, or weighted prefixes such as "0.3 a 0.7 b"."""
-    mixture = Shelf().open(input_dir, blend)
+    mixture = Shelf(token_dtype).open(input_dir, blend)
     mixture.check_tokenizers(allow_tokenizer_mismatch)
     return mixture
 
@@ -100,7 +107,8 @@ class Shelf:
     Datasets take at most a quarter of the process's descriptors, and share one copy of their tokenizer's files.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, token_dtype: str | None = None, document_mask: bool = False) -> None:
+        self._token_dtype, self._document_mask = token_dtype, document_mask
         self._kept_open = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_KEPT_OPEN)
         self._corpora: dict[str, Corpus] = {}
         self._by_path: dict[str, Corpus] = {}
@@ -109,12 +117,15 @@ class Shelf:
     def open(self, input_dir: str, blend: str) -> Mixture:
         weighted = parse_weighted(input_dir)
         if weighted is None:
-            corpora = [self._corpus(prefix) for prefix in find_prefixes(input_dir)]
-            return Mixture(_by_name(corpora), [Fraction(1)] * len(corpora) if blend == "equal" else None)
+            prefixes, notes = find_prefixes(input_dir), stray_notes(input_dir)
+            corpora = [self._corpus(prefix) for prefix in prefixes]
+            return Mixture(_by_name(corpora), [Fraction(1)] * len(corpora) if blend == "equal" else None, notes)
         if blend == "equal":
             raise InputError("--blend is equal, but --input_dir gives weights. Drop one of them.")
         check_dataset_count(len(weighted), "--input_dir")
-        return Mixture(_by_name([self._corpus(path) for _, path in weighted]), [weight for weight, _ in weighted])
+        corpora = [self._corpus(path) for _, path in weighted]
+        notes = [note for _, path in weighted for note in stray_notes(path)]
+        return Mixture(_by_name(corpora), [weight for weight, _ in weighted], notes)
 
     def whole(self) -> Mixture:
         """Of every dataset that has been opened."""
@@ -122,7 +133,7 @@ class Shelf:
 
     def _corpus(self, path: str) -> Corpus:
         if path not in self._by_path:
-            corpus, tokenizers = open_corpus(path), self._tokenizers
+            corpus, tokenizers = open_corpus(path, self._token_dtype, self._document_mask), self._tokenizers
             if len(self._corpora) >= self._kept_open:
                 corpus.store.release()
             if corpus.tokenizer and corpus.tokenizer == tokenizers.setdefault(corpus.tokenizer.name, corpus.tokenizer):

@@ -1,10 +1,13 @@
 """Cutting a dataset into its training, validation and test parts."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
+from gpt_static.data.flat import FlatSamples, FlatStream
 from gpt_static.data.packing import PackedSamples
 from gpt_static.data.samples import Samples
 from gpt_static.data.store import TokenStore
@@ -70,7 +73,13 @@ def split_conversations(store: TokenStore, weights: tuple[float, float, float], 
     return Splits(train, valid, test, tuple(notes))
 
 
-def split_store(store: TokenStore, weights: tuple[float, float, float], seq_len: int, seed: int) -> Splits:
+def split_store(
+    store: TokenStore,
+    weights: tuple[float, float, float],
+    seq_len: int,
+    seed: int,
+    samples: Callable[[TokenStore, int, int], Samples] = Samples,
+) -> Splits:
     """Cut at documents or, where that leaves a wanted part without a sample, at token positions."""
     flag = _checked_flag(weights)
 
@@ -90,5 +99,35 @@ def split_store(store: TokenStore, weights: tuple[float, float, float], seq_len:
             f"{flag} gives the {_PARTS[small]} part {parts[small].tokens:,} of the dataset's {store.tokens:,} tokens, "
             f"but one sample takes {seq_len + 1:,}. {fix}."
         )
-    train, valid, test = (Samples(part, seq_len, seed) if weights[i] > 0 else None for i, part in enumerate(parts))
+    train, valid, test = (samples(part, seq_len, seed) if weights[i] > 0 else None for i, part in enumerate(parts))
     return Splits(train, valid, test, notes)
+
+
+def split_flat(
+    parts: Mapping[str, FlatStream], weights: tuple[float, float, float], seq_len: int, seed: int, *, marked: bool
+) -> Splits:
+    """A part that has files of its own is those files. Without test files, the test takes any validation files."""
+    flag = _checked_flag(weights)
+
+    def whole(stream: FlatStream, weight: float) -> Samples | None:
+        if weight and stream.store.tokens <= seq_len:
+            raise InputError(
+                f"There are {stream.store.tokens:,} tokens in {stream.name}, but one sample takes {seq_len + 1:,}. "
+                "Lower --max_seq_len, or use more text."
+            )
+        return FlatSamples(stream.store, seq_len, seed, marked_by=stream if marked else None) if weight else None
+
+    train, valid, test = parts["train"], parts.get("valid"), parts.get("test", parts.get("valid"))
+    if valid and test:
+        scored = "them" if test is valid else test.name
+        uses = [f"validations score {valid.name}"] * bool(weights[1])
+        uses += [f"the final test scores {scored if uses else test.name}"] * bool(weights[2])
+        note = f"{flag} cuts nothing off {train.name}, since there are validation files: it only turns parts off"
+        note += f". Here, {', and '.join(uses)}." if uses else "."
+        return Splits(whole(train, weights[0]), whole(valid, weights[1]), whole(test, weights[2]), (note,))
+    samples = partial(FlatSamples, marked_by=train if marked else None)
+    cut = split_store(train.store, (weights[0], weights[1], 0 if test else weights[2]), seq_len, seed, samples)
+    if not test:
+        return Splits(cut.train, cut.valid, cut.test, ())
+    note = f"{flag} cuts no test part off {train.name}, since that is {test.name}."
+    return Splits(cut.train, cut.valid, whole(test, weights[2]), (note,))

@@ -18,6 +18,15 @@ _BLOCK_TOKENS = 1 << 16
 _FINGERPRINT_BLOCKS = 256
 
 
+def block_spans(tokens: int, at_most: int) -> list[tuple[int, int]]:
+    """All the tokens in blocks or, if that takes more than `at_most`, blocks spread evenly from first to last."""
+    if tokens <= at_most * _BLOCK_TOKENS:
+        starts = list(range(0, tokens, _BLOCK_TOKENS))
+    else:
+        starts = [(tokens - _BLOCK_TOKENS) * block // (at_most - 1) for block in range(at_most)]
+    return [(start, start + _BLOCK_TOKENS) for start in starts]
+
+
 @dataclass(frozen=True, eq=False)
 class TokenStore:
     """Document d is `ids[bounds[d] : bounds[d + 1]]`. `ids` is usually a mapped file: never read it whole.
@@ -63,14 +72,8 @@ class TokenStore:
         return TokenStore(self.source, np.concatenate(([begin], inside, [end])), self.mask)
 
     def blocks(self, at_most: int) -> Iterator[Ids]:
-        """All the ids in blocks or, if that takes more than `at_most`, blocks spread evenly from first to last."""
         ids = self.ids
-        last = len(ids) - _BLOCK_TOKENS
-        if len(ids) <= at_most * _BLOCK_TOKENS:
-            starts = list(range(0, len(ids), _BLOCK_TOKENS))
-        else:
-            starts = [last * block // (at_most - 1) for block in range(at_most)]
-        return (ids[start : start + _BLOCK_TOKENS] for start in starts)
+        return (ids[start:stop] for start, stop in block_spans(len(ids), at_most))
 
     def fingerprint(self) -> str:
         """A hash of every boundary and a bounded share of the ids. The file format and id width play no part."""

@@ -25,28 +25,29 @@ def dataset_stretches(
     corpus: Corpus, length: int, stride: int, most: int | None, ends: Sequence[int], masking: Masking, vocab_size: int
 ) -> Iterator[Stretch]:
     """Of the first token and `most` more, in stored order. Each conversation stands alone, and its mask says all."""
-    ids, trained = corpus.ids[: None if most is None else most + 1], corpus.trained
-    edges = [0, len(ids)]
+    ids, trained = corpus.ids, corpus.trained
+    count = len(ids) if most is None else min(len(ids), most + 1)
+    edges = [0, count]
     if corpus.is_chat:
         bounds = corpus.store.bounds
-        edges, ends = [*bounds[: np.searchsorted(bounds, len(ids))].tolist(), len(ids)], ()
+        edges, ends = [*bounds[: np.searchsorted(bounds, count)].tolist(), count], ()
     for first, last in pairwise(edges):
         for window in sliding_windows(last - first, length, stride):
             start, stop = first + window.start, first + window.stop
-            check_id_range(ids[start:stop], vocab_size, f"The dataset {corpus.prefix}")
+            check_id_range(held := ids[start:stop], vocab_size, f"The dataset {corpus.prefix}")
             counted = np.arange(start + 1, stop) >= stop - window.scored
             if trained is not None:
                 counted &= trained[start + 1 : stop] != 0
-            yield from _documents(ids[start:stop], counted, ends, masking)
+            is_end = np.isin(held[:-1], ends) | (masking.attention and corpus.ends(start, stop - 1))
+            yield from _documents(held, counted, is_end, masking)
 
 
 def nothing_to_score(source: str) -> InputError:
     return InputError(f"{source} has no token to predict: it holds fewer than two tokens, or all are masked. Use more.")
 
 
-def _documents(ids: Ids, counted: NDArray[np.bool_], ends: Sequence[int], masking: Masking) -> Iterator[Stretch]:
-    """`counted` is about `ids[1:]`. As in training, an end-of-text token is the last input of its document."""
-    is_end = np.isin(ids[:-1], ends)
+def _documents(ids: Ids, counted: NDArray[np.bool_], is_end: NDArray[np.bool_], masking: Masking) -> Iterator[Stretch]:
+    """`counted` is about `ids[1:]`, `is_end` about `ids[:-1]`. As in training, an end is its document's last input."""
     if masking.loss:
         counted = counted & ~is_end
     cuts = (np.flatnonzero(is_end) + 1).tolist() if masking.attention else []

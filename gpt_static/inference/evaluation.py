@@ -80,13 +80,14 @@ def _text(path: str, model: Pretrained, config: EvaluateConfig, length: int, str
 
 
 def _dataset(input_dir: str, model: Pretrained, config: EvaluateConfig, length: int, stride: int) -> _Work:
-    corpus = material.open_dataset(input_dir, model, config.allow_tokenizer_mismatch)
+    corpus = material.open_dataset(input_dir, model, config.allow_tokenizer_mismatch, config.token_dtype)
     masking, ends = Masking(config.eod_mask_loss, config.document_mask), tuple[int, ...]()
     if masking.loss or masking.attention:
         flag = "--eod_mask_loss" if masking.loss else "--document_mask"
         if corpus.is_chat:
             raise InputError(f"{flag} has no meaning with conversations, which have their own masks. Drop it.")
-        if not (ends := end_ids(corpus, model.tokenizer.spec if model.has_tokenizer else None, model.config)):
+        ends = end_ids(corpus, model.tokenizer.spec if model.has_tokenizer else None, model.config)
+        if not (ends or (masking.attention and corpus.has_boundaries)):
             raise InputError(f"{flag} needs an end-of-text token, and neither the data nor the model has one. Drop it.")
     most, vocab_size = config.max_tokens, model.config.vocab_size
     stretches = partial(dataset_stretches, corpus, length, stride, most, ends, masking, vocab_size)

@@ -38,8 +38,11 @@ def text_ids(path: str, config: EvaluateConfig, model: Pretrained) -> Ids:
     return np.concatenate([joint[:0], *parts[1:]])
 
 
-def open_dataset(input_dir: str, model: Pretrained, allow_mismatch: bool) -> Corpus:
-    corpus = open_corpus(input_dir)
+def open_dataset(input_dir: str, model: Pretrained, allow_mismatch: bool, token_dtype: str | None = None) -> Corpus:
+    corpus = open_corpus(input_dir, token_dtype).for_scoring()
+    warn(*corpus.notes)
+    if token_dtype and not corpus.has_untyped_files:
+        warn(f"--token_dtype has no effect: {input_dir} states the type of its ids.")
     if corpus.tokenizer and model.has_tokenizer:
         uses = [(f"--input_dir {input_dir} was made with", corpus.tokenizer), ("the model has", model.tokenizer.spec)]
         fix = "Prepare the text with the model's, pass it as --text, or pass --allow_tokenizer_mismatch."

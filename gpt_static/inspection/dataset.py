@@ -11,10 +11,11 @@ from gpt_static.config.inspect import InspectConfig
 from gpt_static.config.train import parse_split
 from gpt_static.data.batches import BEGINS, MARKS, UNTRAINED
 from gpt_static.data.blend import Blend
-from gpt_static.data.corpus import Corpus
+from gpt_static.data.corpus import Corpus, FlatCorpus
 from gpt_static.data.formats import dataset
 from gpt_static.data.mixture import Mixture, open_mixture
 from gpt_static.errors import InputError
+from gpt_static.inspection.flat import describe_flat
 from gpt_static.tokenizer.loading import load_tokenizer, restore_tokenizer
 
 _PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
@@ -23,16 +24,22 @@ _LEGEND = "In samples with a loss mask, ⟦this⟧ is trained and ¦ parts conve
 
 
 def describe_datasets(input_dir: str, config: InspectConfig) -> dict[str, Any]:
-    mixture = open_mixture(input_dir, config.blend)
+    mixture = open_mixture(input_dir, config.blend, token_dtype=config.token_dtype)
     each = {name: _describe(corpus, config.max_seq_len) for name, corpus in mixture.corpora.items()}
     problems = [problem for facts in each.values() for problem in facts.pop("problems")]
     facts: dict[str, Any] = {"kind": "dataset", "documents": mixture.documents, "tokens": mixture.tokens}
     facts |= next(iter(each.values())) if len(each) == 1 else {"fingerprint": mixture.fingerprint, "datasets": each}
+    notes = list(mixture.notes)
+    if config.token_dtype and not mixture.has_untyped_files:
+        notes.append("--token_dtype has no effect: every file states its type.")
+    facts |= {"notes": notes} if notes else {}
     if not problems:
         try:
             splits = mixture.split(parse_split(config.split), config.max_seq_len, config.seed)
             if any(corpus.trained is not None for corpus in mixture.corpora.values()):
-                facts["notes"] = [*splits.notes, *[_LEGEND] * bool(config.samples)]
+                facts["notes"] = [*notes, *splits.notes, *[_LEGEND] * bool(config.samples)]
+            elif splits.notes and any(isinstance(corpus, FlatCorpus) for corpus in mixture.corpora.values()):
+                facts["notes"] = [*notes, *splits.notes]
             if config.samples:
                 facts["samples"] = _samples(splits.train, mixture, config)
         except InputError as error:
@@ -42,6 +49,8 @@ def describe_datasets(input_dir: str, config: InspectConfig) -> dict[str, Any]:
 
 
 def _describe(corpus: Corpus, seq_len: int) -> dict[str, Any]:
+    if isinstance(corpus, FlatCorpus):
+        return describe_flat(corpus)
     lengths, ids = np.diff(corpus.store.bounds), corpus.ids
     blocks = (ids[start : start + _BLOCK] for start in range(0, len(ids), _BLOCK))
     extremes = np.array([(int(block.min()), int(block.max())) for block in blocks], object)

@@ -12,7 +12,7 @@ _SAMPLED_BLOCKS = 4
 
 def check_document_ends(corpora: Mapping[str, Corpus], end_ids: Sequence[int]) -> list[str]:
     """Returns warnings. Conversations need no end-of-text token: they are always kept apart."""
-    texts = {name: corpus for name, corpus in corpora.items() if not corpus.is_chat}
+    texts = {name: corpus for name, corpus in corpora.items() if not (corpus.is_chat or corpus.has_boundaries)}
     if texts and not end_ids:
         raise InputError(
             "--document_mask needs the end-of-text id, which neither the dataset nor the model names. "

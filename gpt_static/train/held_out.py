@@ -5,7 +5,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +33,8 @@ class HeldOut:
     datasets: dict[str, list[Stretch]]
     choices: dict[str, list[Question]]
     warnings: list[str]
+    untyped: list[str] = field(default_factory=list)
+    """The datasets that --token_dtype is for."""
 
     @property
     def fingerprint(self) -> list[tuple[str, int]]:
@@ -54,11 +56,13 @@ def open_held_out(
     for name, prefix in _named_datasets(config.scores.eval_input_dir).items():
         source = f"--eval_input_dir {name}={prefix}"
         try:
-            corpus = open_corpus(prefix)
+            corpus = open_corpus(prefix, config.files.token_dtype).for_scoring()
             ends = end_ids(corpus, tokenizer, model)
             stretches = list(dataset_stretches(corpus, seq_len, seq_len, tokens, ends, masking, model.vocab_size))
         except InputError as error:
             raise InputError(f"--eval_input_dir {name}: {str(error).removeprefix('--input_dir ')}") from None
+        held_out.warnings.extend(corpus.notes)
+        held_out.untyped.extend([name] * corpus.has_untyped_files)
         if corpus.tokenizer and tokenizer:
             uses = [(f"{source} was made with", corpus.tokenizer), ("the run has", tokenizer)]
             fix = "Prepare it with the run's, or pass --allow_tokenizer_mismatch."

@@ -37,7 +37,7 @@ class Mix:
 
 def open_stages(config: TrainConfig) -> tuple[Mixture, dict[int, Mixture]]:
     """All datasets together, whose tokenizers are alike; and each mix, by its first step."""
-    shelf, mixtures = Shelf(), {}
+    shelf, mixtures = Shelf(config.files.token_dtype, config.documents.document_mask), {}
     stages = [DataStage(1, config.files.input_dir), *config.stages.data_stages]
     weighted = {}
     for stage in stages:

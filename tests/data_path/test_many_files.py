@@ -105,9 +105,9 @@ def test_a_replaced_file_is_never_read_as_the_old_one(foreign, tmp_path, monkeyp
 def test_too_many_datasets_are_refused_before_any_is_opened(tmp_path):
     for shard in range(100_001):  # Links are made many times faster than files.
         if shard % 1000 == 0:
-            (original := tmp_path / f"{shard}.bin").touch()
+            (original := tmp_path / f"{shard}.idx").touch()
         else:
-            os.link(original, f"{tmp_path}/{shard}.bin")
+            os.link(original, f"{tmp_path}/{shard}.idx")
     done = run_capped(COMMAND, "inspect", tmp_path)
     shutil.rmtree(tmp_path)
     assert done.returncode == 2

@@ -50,20 +50,20 @@ _DAMAGE = (
 
 
 @contextmanager
-def reading(path: Path, layout: str) -> Iterator[None]:
+def reading(path: Path, layout: str, fix: str = FIX) -> Iterator[None]:
     """Turn what goes wrong with `path` into a refusal. `layout` says which files make up the dataset."""
     try:
         yield
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"{path} is missing: a dataset is {layout}. {FIX}") from None
+        raise InputError(f"{path} is missing: a dataset is {layout}. {fix}") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except MemoryError as error:
-        raise InputError(f"{path} is damaged, or too large for this machine's memory ({error}). {FIX}") from None
+        raise InputError(f"{path} is damaged, or too large for this machine's memory ({error}). {fix}") from None
     except _DAMAGE as error:
-        raise InputError(f"{path} is damaged or cut short ({error}). {FIX}") from None
+        raise InputError(f"{path} is damaged or cut short ({error}). {fix}") from None
 
 
 def load_arrays(path: Path, *starts: str) -> dict[str, NDArray[Any]]:

@@ -19,13 +19,14 @@ def describe_run(
 ) -> Iterator[str]:
     yield describe_model(inputs.model, f"the checkpoint {resumed.folder}" if resumed else inputs.origin.description)
     data, seq_len = inputs.data, inputs.seq_len
-    yield f"Data: {data.tokens:,} tokens in {data.documents:,} document(s), in samples of {seq_len}"
+    documents = "" if data.documents is None else f" in {data.documents:,} document(s)"
+    yield f"Data: {data.tokens:,} tokens{documents}, in samples of {seq_len}"
     steps, batch = inputs.config.loop.max_steps, inputs.layout.global_batch_size
     done = (resumed and resumed.manifest.progress) or Progress()
     samples = done.consumed_samples + inputs.batches.samples_in(done.consumed_samples, steps - done.step)
     is_staged = len(inputs.timeline.stages) > 1
     yield from _describe_stages(inputs, samples) if is_staged else _describe_mix(inputs, samples)
-    yield from (note for mix in inputs.mixes for note in mix.splits.notes)
+    yield from dict.fromkeys(note for mix in inputs.mixes for note in (*mix.data.notes, *mix.splits.notes))
     epochs = "" if is_staged else f", {samples / inputs.timeline.mix_at(steps).train.samples_per_epoch:,.2f} epochs"
     ramp = inputs.batches.ramp
     sizes = f"{ramp.start} to {batch}" if ramp else batch
@@ -57,6 +58,8 @@ def describe_run(
         idle.append("--rampup_batch_size (it starts at --global_batch_size)")
     if inputs.config.files.blend == "equal" and all(len(mix.shares) == 1 for mix in inputs.mixes):
         idle.append("--blend (with one dataset)")
+    if inputs.config.files.token_dtype and not (data.has_untyped_files or inputs.held_out.untyped):
+        idle.append("--token_dtype (every file states its type)")
     if device.kind == "gpu" and not inputs.config.hardware.cpu_kernels:
         idle.append("--cpu_kernels (on a GPU)")
     if inputs.config.hardware.deterministic and (device.kind == "cpu" or device.custom_type):

@@ -1,0 +1,60 @@
+"""Many files as one long array."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt_static.data.mapped import MappedIds
+
+
+class Shard(NamedTuple):
+    path: str
+    dtype: np.dtype[Any]
+    offset: int
+    length: int
+
+    def mapped(self) -> MappedIds:
+        """It holds neither a descriptor nor pages between reads, so there may be any number."""
+        ids = MappedIds(Path(self.path), self.dtype, self.offset, self.length)
+        ids.release()
+        return ids
+
+
+class Shards:
+    """Read by slices. Each is a copy, so take small ones."""
+
+    def __init__(self, shards: Sequence[Shard], mapped: Sequence[MappedIds]) -> None:
+        """None of `shards` is empty."""
+        self.shards, self._mapped = shards, mapped
+        self.starts = list(accumulate((shard.length for shard in shards), initial=0))
+        types = {shard.dtype for shard in shards}
+        self.dtype = types.pop() if len(types) == 1 else np.dtype(np.int64)
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, part: slice) -> NDArray[Any]:
+        start, stop, _ = part.indices(len(self))
+        ids, filled = np.empty(max(0, stop - start), self.dtype), 0
+        for _, piece in self.pieces(start, stop):
+            ids[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        return ids
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[Shard, NDArray[Any]]]:
+        """The mapped stretch of each shard that has some of `start:stop`."""
+        for number, begin, end in self.spans(start, stop):
+            yield self.shards[number], self._mapped[number].array()[begin:end]
+
+    def spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Each such shard's number, and where the stretch begins and ends in it."""
+        number, stop = bisect_right(self.starts, start) - 1, min(stop, len(self))
+        while start < stop:
+            first, end = self.starts[number], min(stop, self.starts[number + 1])
+            yield number, start - first, end - first
+            number, start = number + 1, end

@@ -1,0 +1,62 @@
+"""Describe a dataset of flat token files, and read all of it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpt_static.data.corpus import FlatCorpus
+from gpt_static.data.flat import FlatStream, falling_index
+from gpt_static.data.formats.flat_file import describe
+from gpt_static.errors import InputError
+
+_BLOCK = 1 << 24
+
+
+def describe_flat(corpus: FlatCorpus) -> dict[str, Any]:
+    streams = list(corpus.parts.values())
+    extremes, problems = [], []
+    for stream in streams:
+        for start in range(0, len(stream.ids), _BLOCK):
+            pieces = stream.ids.pieces(start, start + _BLOCK)
+            extremes += [(int(piece.min()), int(piece.max()), shard.path) for shard, piece in pieces]
+        try:
+            _check_lists(stream)
+        except InputError as error:
+            problems.append(str(error))
+    smallest, _, path = min(extremes)
+    if smallest < 0:
+        problems.append(f"{path} holds the negative token id {smallest}, so it is damaged. Copy it again.")
+    first = streams[0].files[0]
+    facts = {
+        "format": first.kind,
+        "documents": corpus.documents,
+        "tokens": corpus.tokens,
+        "parts": {part: {"files": len(each.files), "tokens": len(each.ids)} for part, each in corpus.parts.items()},
+        "ids": {"type": streams[0].ids.dtype.name, "min": smallest, "max": max(each[1] for each in extremes)},
+        "tokenizer": first.tokenizer,
+        "vocab_size": None,
+        "eos_id": None,
+        "fingerprint": corpus.fingerprint,
+    }
+    if any(stream.store.mask for stream in streams):
+        facts["trained_tokens"] = sum(map(_trained_tokens, streams))
+    return facts | {"problems": problems}
+
+
+def _check_lists(stream: FlatStream) -> None:
+    """Opening reads only the end of an index, and only the short ones of dolma's lists."""
+    for file in stream.files:
+        if file.kind == "raw .npy" and not file.counted_in:
+            listed = describe(file.path, math.inf)
+            if listed.dtype and file.dtype and listed.dtype.itemsize != file.dtype.itemsize:
+                raise InputError(f"{file.path} does not hold as many {file.dtype} ids as {listed.counted_in} lists.")
+    for shard, index in zip(stream.ids.shards, stream.indexes, strict=True):
+        if index and ((ends := index.array())[0] < 0 or (ends[1:] < ends[:-1]).any()):
+            raise falling_index(shard.path)
+
+
+def _trained_tokens(stream: FlatStream) -> int:
+    if (trained := stream.store.trained) is None:
+        return len(stream.ids)
+    return sum(int(np.count_nonzero(trained[start : start + _BLOCK])) for start in range(0, len(trained), _BLOCK))
