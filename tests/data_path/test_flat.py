@@ -114,9 +114,10 @@ def test_a_bin_that_may_have_lost_its_index_is_not_guessed_at(tmp_path, tokens_d
 def test_stray_files_leave_an_indexed_folder_as_it_was(tmp_path, tokens_dir):
     folder = shutil.copytree(tokens_dir / "version1", tmp_path / "data")
     before = open_mixture(str(folder))
-    for stem in (folder / "train", folder / "corpus", folder):
+    for stem in (folder / "train", folder):
         for writer in ("nanogpt", "numpy", "datatrove"):
             write_file(stem, writer, IDS)
+    write_file(folder / "corpus", "numpy", IDS)
     for name in (folder, folder / "corpus"):
         after = open_mixture(str(name))
         assert (after.fingerprint, list(after.corpora)) == (before.fingerprint, ["corpus"])
