@@ -25,7 +25,7 @@ def run(flags: dict[str, Any]) -> None:
         return
     model = load(config.name_or_path, **asdict(config.model))
     prompt = config.prompt or ""
-    pieces = model.stream(prompt, **asdict(config.sampling))
+    pieces = model.stream(prompt, add_bos=config.add_bos, **asdict(config.sampling))
     print(prompt, end="", flush=True)
     _show(pieces)
 

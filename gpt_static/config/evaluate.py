@@ -10,7 +10,7 @@ from gpt_static.errors import InputError
 _MASKS = ("document_mask", "eod_mask_loss")
 _UNUSED = {
     "text": _MASKS,
-    "input_dir": ("data_format", "json_key", "encoding"),
+    "input_dir": ("data_format", "json_key", "encoding", "add_bos"),
     "last_word": ("stride", "max_tokens", *_MASKS),
     "choices": ("stride", "max_tokens", "data_format", "json_key", *_MASKS),
 }
@@ -32,6 +32,10 @@ class EvaluateConfig:
     max_seq_len: int | None = option(None, at_least=1, help="The window's length. By default, the model's positions.")
     stride: int | None = option(None, at_least=1, help="How far the window moves. By default, half its length.")
     max_tokens: int | None = option(None, at_least=1, help="Stop after this many tokens, masked ones included.")
+    add_bos: bool | Literal["auto"] = option(
+        "auto",
+        help="Begin each text, passage or context with the begin-of-text token; auto does what the tokenizer does.",
+    )
     document_mask: bool = option(False, help="In --input_dir, attend within documents only, as `train` can.")
     eod_mask_loss: bool = option(False, help="In --input_dir, take no loss where the input token is end-of-text.")
     data_format: Literal["auto", "JSON", "text"] = option(

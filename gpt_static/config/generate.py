@@ -58,9 +58,14 @@ class GenerateConfig:
         False, help="Answer through the chat template: --prompt, or else each line of input in one conversation."
     )
     system: str | None = option(None, help="With --chat, the system message.")
+    add_bos: bool | Literal["auto"] = option(
+        "auto", help="Begin the prompt with the begin-of-text token; auto does what the tokenizer does."
+    )
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     model: LoadingOptions = field(default_factory=LoadingOptions)
 
     def __post_init__(self) -> None:
         if self.system is not None and not self.chat:
             raise InputError("--system is a message of a conversation. Pass --chat, or drop it.")
+        if self.chat and self.add_bos != "auto":
+            raise InputError("--add_bos is for text: with --chat, the template begins the prompt. Drop it.")

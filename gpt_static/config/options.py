@@ -128,7 +128,7 @@ class Option:
     def _convert(self, text: str) -> Any:
         if self.kind is bool:
             if text.lower() not in _BOOLEANS:
-                raise self._refusal(text, "true or false")
+                raise self._refusal(text, " or ".join(["true or false", *self.words]))
             return _BOOLEANS[text.lower()]
         try:
             parsed = self.kind(text)

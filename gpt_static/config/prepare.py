@@ -19,7 +19,7 @@ class PrepareConfig:
     output_prefix: str = option(help="X, to write X_ids.npy and X_idx.npz, or X.bin and X.idx.")
     model_name: str | None = option(
         None,
-        help="The tokenizer: `bytes`, a preset, a hub name, a tokenizer.json or a tokenizer's folder. "
+        help="The tokenizer: `bytes`, a preset, a hub name, a tokenizer.json, a tokenizer.model or their folder. "
         "Required, unless the input is already ids or --train_tokenizer is given.",
     )
     tokenizer_name: Literal["AutoTokenizer", "GPTTokenizer", "GPTChineseTokenizer"] = option(
@@ -52,6 +52,14 @@ class PrepareConfig:
     )
     encoding: str = option("utf-8", help="The encoding of files that have no byte-order mark, such as gbk.")
     append_eos: bool = option(False, help="End each document with the end-of-text token.")
+    add_bos: bool | Literal["auto"] = option(
+        "auto", help="Begin each document with the begin-of-text token; auto does what the tokenizer does."
+    )
+    special_text: Literal["parse", "literal"] | None = option(
+        None,
+        help="Whether <|endoftext|> and the like in a document are those tokens, or text. "
+        "By default they are parsed, counted and reported.",
+    )
     split_sentences: bool = option(False, help="Store each line of a document as a sentence, without its line break.")
     max_doc_num: int | None = option(None, at_least=1, help="Stop after this many documents.")
     data_impl: Literal["npy", "mmap", "lazy"] = option(
@@ -76,6 +84,10 @@ class PrepareConfig:
             raise InputError("--append_eos needs the end-of-text id. Name the tokenizer of the ids with --model_name.")
         if not self.has_tokenizer and self.add_special_tokens:
             raise InputError("--add_special_tokens extends a tokenizer. Name it with --model_name.")
+        if not self.has_tokenizer and self.add_bos is True:
+            raise InputError("--add_bos needs the begin-of-text id. Name the tokenizer of the ids with --model_name.")
+        if not self.has_tokenizer and self.special_text:
+            raise InputError("--special_text is for text, which needs --model_name. Pass that, or drop this flag.")
         self._check_chat()
         if os.path.basename(self.output_prefix) in ("", ".", ".."):
             example = os.path.join(self.output_prefix, "corpus")
@@ -92,6 +104,8 @@ class PrepareConfig:
             return
         if self.model_name is None:
             raise InputError("--chat needs the model's tokenizer. Name it with --model_name, not --train_tokenizer.")
-        for name in ("append_eos", "split_sentences", "doc_separator"):
+        if self.special_text == "parse":
+            raise InputError("--special_text parse is for text: with --chat, messages are always literal. Drop it.")
+        for name in ("append_eos", "add_bos", "split_sentences", "doc_separator"):
             if getattr(self, name) != getattr(PrepareConfig, name):
                 raise InputError(f"--{name} is for text: with --chat, the template gives a document its form. Drop it.")

@@ -15,6 +15,7 @@ from gpt_static.inference.generation import end_of_text
 from gpt_static.inference.windows import Stretch
 from gpt_static.tokenizer.loading import Tokenizer
 from gpt_static.tokenizer.settings import special_ids
+from gpt_static.tokenizer.start import AddBos, begun, start_ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +42,16 @@ class Question:
 
 
 def open_questions(
-    path: Path, flag: str, tokenizer: Tokenizer, model: ModelConfig, length: int, encoding: str = "utf-8"
+    path: Path,
+    flag: str,
+    tokenizer: Tokenizer,
+    model: ModelConfig,
+    length: int,
+    encoding: str = "utf-8",
+    add_bos: AddBos = "auto",
 ) -> list[Question]:
     """For a model that reads `length` tokens at most."""
-    records, encoder = read_records(path, flag, encoding), _Encoder(tokenizer, model, length)
+    records, encoder = read_records(path, flag, encoding), _Encoder(tokenizer, model, length, add_bos)
     questions = []
     for record in records:
         try:
@@ -63,12 +70,13 @@ def cut_warnings(questions: Sequence[Question], source: str, length: int) -> Ite
 
 
 class _Encoder:
-    def __init__(self, tokenizer: Tokenizer, model: ModelConfig, length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, model: ModelConfig, length: int, add_bos: AddBos) -> None:
         self._tokenizer, self._vocab_size, self._length = tokenizer, model.vocab_size, length
-        self._start = np.array(tokenizer.start_ids, np.int32)
-        self._prefix = special_ids(tokenizer.spec)[0].get("bos_token", end_of_text(tokenizer, model))
+        self._start = start_ids(tokenizer, add_bos)
+        named = None if add_bos is False else special_ids(tokenizer.spec)[0].get("bos_token")
+        known = (*self._start[:1], named, end_of_text(tokenizer, model))
+        self._prefix = next((token for token in known if token is not None), None)
         """What stands for an empty context."""
-        self._prefix_text = () if self._prefix is None else (tokenizer.decode([self._prefix]),)
 
     def question(self, record: Record) -> Question:
         stretches: list[Stretch] = []
@@ -109,6 +117,4 @@ class _Encoder:
                 yield np.array([self._prefix]), whole[1:] if has_prefix else whole
 
     def _encode(self, texts: list[str]) -> list[Ids]:
-        """With what the tokenizer puts before a text, unless the text spells that out."""
-        pairs = zip(texts, self._tokenizer.encode_batch(texts), strict=True)
-        return [ids if text.startswith(self._prefix_text) else np.append(self._start, ids) for text, ids in pairs]
+        return [begun(ids, self._start) for ids in self._tokenizer.encode_batch(texts)]

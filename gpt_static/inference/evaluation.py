@@ -64,7 +64,9 @@ def _scores(model: Pretrained, config: EvaluateConfig) -> _Work:
 
 
 def _choices(path: Path, model: Pretrained, config: EvaluateConfig, length: int) -> _Work:
-    questions = open_questions(path, "--choices", model.tokenizer, model.config, length, config.encoding)
+    questions = open_questions(
+        path, "--choices", model.tokenizer, model.config, length, config.encoding, config.add_bos
+    )
     warn(*cut_warnings(questions, f"--choices {path}", length))
     tokens = sum(stretch.tokens for question in questions for stretch in question.stretches)
     return score_questions(model.start(), questions), tokens

@@ -11,6 +11,7 @@ from gpt_static.config.model import ModelConfig
 from gpt_static.errors import InputError
 from gpt_static.inference.sampling import choose
 from gpt_static.tokenizer.loading import Tokenizer
+from gpt_static.tokenizer.start import AddBos, begun, start_ids
 
 if TYPE_CHECKING:
     from gpt_static.inference.decoder import Decoder
@@ -28,7 +29,7 @@ def stop_ids(tokenizer: Tokenizer, config: ModelConfig) -> tuple[int, ...]:
     return () if first is None else config.end_ids if first in config.end_ids else (first,)
 
 
-def encode_prompt(prompt: str, tokenizer: Tokenizer, config: ModelConfig) -> list[int]:
+def encode_prompt(prompt: str, tokenizer: Tokenizer, config: ModelConfig, add_bos: AddBos = "auto") -> list[int]:
     """At least one id, and no more than the model has positions."""
     if not isinstance(prompt, str):
         raise InputError(f"The prompt must be a string, not {type(prompt).__name__}.")
@@ -36,7 +37,8 @@ def encode_prompt(prompt: str, tokenizer: Tokenizer, config: ModelConfig) -> lis
         prompt.encode()
     except UnicodeEncodeError:
         raise InputError("--prompt is not valid Unicode. Check that the terminal uses UTF-8.") from None
-    ids, positions = tokenizer.start_ids + tokenizer.encode(prompt), config.max_position_embeddings
+    ids: list[int] = begun(tokenizer.encode_batch([prompt])[0], start_ids(tokenizer, add_bos)).tolist()
+    positions = config.max_position_embeddings
     if len(ids) > positions:
         logging.getLogger(__name__).warning(
             "The model sees the last %d of the prompt's %d tokens.", positions, len(ids)

@@ -19,6 +19,7 @@ from gpt_static.prepare.readers import Source, find_sources, read_documents
 from gpt_static.prepare.text_file import read_lines
 from gpt_static.tokenizer.identity import check_alike
 from gpt_static.tokenizer.loading import Tokenizer
+from gpt_static.tokenizer.start import begun, start_ids
 
 _DOCUMENTS_AT_ONCE = 256
 
@@ -26,15 +27,15 @@ _DOCUMENTS_AT_ONCE = 256
 def text_ids(path: str, config: EvaluateConfig, model: Pretrained) -> Ids:
     """Plain text is taken whole, with its white space. Documents of JSON Lines are joined by end-of-text."""
     source, reading = _open("--text", path, config)
-    tokenizer = model.tokenizer
+    tokenizer, start = model.tokenizer, start_ids(model.tokenizer, config.add_bos)
     if source.data_format == "text":
-        return tokenizer.encode_batch(["".join(read_lines(source.path, config.encoding))])[0]
+        return begun(tokenizer.encode_batch(["".join(read_lines(source.path, config.encoding))])[0], start)
     boundary = end_of_text(tokenizer, model.config)
     joint = np.array([] if boundary is None else [boundary], np.int32)
     documents = filter(None, read_documents(source, reading))
     parts: list[Ids] = []
     while batch := list(islice(documents, _DOCUMENTS_AT_ONCE)):
-        parts += [part for ids in tokenizer.encode_batch(batch) for part in (joint, ids)]
+        parts += [part for ids in tokenizer.encode_batch(batch) for part in (joint, begun(ids, start))]
     return np.concatenate([joint[:0], *parts[1:]])
 
 
@@ -44,6 +45,11 @@ def open_dataset(input_dir: str, model: Pretrained, allow_mismatch: bool) -> Cor
         uses = [(f"--input_dir {input_dir} was made with", corpus.tokenizer), ("the model has", model.tokenizer.spec)]
         fix = "Prepare the text with the model's, pass it as --text, or pass --allow_tokenizer_mismatch."
         warn(*check_alike(uses, fix, allow=allow_mismatch, ends=True))
+        if not corpus.is_chat and (has := bool(corpus.tokenizer.add_bos)) != bool(model.tokenizer.start_ids):
+            warn(
+                f"--input_dir {input_dir} was prepared {'with' if has else 'without'} a begin-of-text token "
+                "(--add_bos), unlike what the model's tokenizer does. It is scored as it is stored."
+            )
     corpus.check_ids(model.config.vocab_size)
     return corpus
 
@@ -51,7 +57,7 @@ def open_dataset(input_dir: str, model: Pretrained, allow_mismatch: bool) -> Cor
 def last_word_passages(path: str, config: EvaluateConfig, tokenizer: Tokenizer, length: int) -> list[Passage]:
     """One passage a line. One that is longer than the window loses its beginning."""
     source, reading = _open("--last_word", path, config)
-    passages = []
+    passages, start = [], start_ids(tokenizer, config.add_bos)
     for number, text in enumerate(read_documents(source, reading), 1):
         words = text.rsplit(maxsplit=1)
         # The word is encoded in place, because alone it may be spelled with other tokens.
@@ -64,7 +70,7 @@ def last_word_passages(path: str, config: EvaluateConfig, tokenizer: Tokenizer, 
                 f"{path}, passage {number}: its last word has {answer} tokens, and the window only {length}. "
                 "Remove it, or raise --max_seq_len."
             )
-        passages.append(Passage(ids[-length - 1 :], answer))
+        passages.append(Passage(begun(ids, start)[-length - 1 :], answer))
     if not passages:
         raise InputError(f"--last_word {path} holds no passages. Name a file with one on each line.")
     return passages

@@ -6,11 +6,12 @@ from os import PathLike
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gpt_static.config.generate import SamplingOptions
+from gpt_static.config.generate import GenerateConfig, SamplingOptions
 from gpt_static.config.options import from_values
 from gpt_static.errors import InputError
 from gpt_static.inference.generation import continue_ids, decode_stream, encode_prompt, stop_ids
 from gpt_static.inference.pretrained import Pretrained
+from gpt_static.tokenizer.start import AddBos
 
 
 class LanguageModel:
@@ -37,10 +38,17 @@ class LanguageModel:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        add_bos: AddBos = "auto",
     ) -> str:
         """The text that follows `prompt`, without it. Greedy, unless `temperature`, `top_k` or `top_p` is given."""
         pieces = self.stream(
-            prompt, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+            prompt,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            add_bos=add_bos,
         )
         return "".join(pieces)
 
@@ -53,13 +61,14 @@ class LanguageModel:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        add_bos: AddBos = "auto",
     ) -> Iterator[str]:
         """The text of `generate` as it is made, in pieces of whole characters."""
-        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        options = from_values(SamplingOptions, {"max_new_tokens": max_new_tokens, **given})
+        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "add_bos": add_bos}
+        flags = from_values(GenerateConfig, {"name_or_path": "", "max_new_tokens": max_new_tokens, **given})
         tokenizer, config = self._pretrained.tokenizer, self._decoder.config
-        context = encode_prompt(prompt, tokenizer, config)
-        ids = continue_ids(self._decoder, context, options, tokenizer.vocab_size, stop_ids(tokenizer, config))
+        context = encode_prompt(prompt, tokenizer, config, flags.add_bos)
+        ids = continue_ids(self._decoder, context, flags.sampling, tokenizer.vocab_size, stop_ids(tokenizer, config))
         return decode_stream(tokenizer, context, ids)
 
     def _checked(self, input_ids: ArrayLike) -> NDArray[np.int64]:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
@@ -10,12 +11,14 @@ import numpy as np
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.formats.token_files import LongDocument
 from gpt_static.data.store import Ids
-from gpt_static.errors import InputError
+from gpt_static.errors import InputError, warn
 from gpt_static.prepare import long_text
 from gpt_static.prepare.long_text import LongText
 from gpt_static.prepare.pieces import encode_pieces
 from gpt_static.prepare.readers import Document
+from gpt_static.prepare.special_text import SpecialText
 from gpt_static.tokenizer.loading import Tokenizer
+from gpt_static.tokenizer.start import begun, start_ids, with_start
 
 # A batch is large enough to keep every core busy, and small enough to add little memory.
 _BATCH_CHARACTERS = 1 << 21
@@ -30,7 +33,14 @@ class Encoder:
     def __init__(self, config: PrepareConfig, tokenizer: Tokenizer | None) -> None:
         self.documents = self.tokens = self.empty_documents = 0
         self._config = config
-        self._tokenizer = tokenizer
+        self._special = SpecialText(tokenizer, config.special_text) if tokenizer else None
+        self._start = start_ids(tokenizer, config.add_bos) if tokenizer else []
+        self.spec = tokenizer.spec if tokenizer else None
+        """The tokenizer to store with the ids. It begins a text as they do, so prompts will match the training."""
+        if self.spec and config.add_bos != "auto":
+            self.spec = with_start(self.spec, config.add_bos)
+        if self.spec and (self._start or config.add_bos != "auto"):
+            self.spec = replace(self.spec, add_bos=bool(self._start))
         self._ending = np.array([tokenizer.eos_id], np.uint32).data if tokenizer and config.append_eos else None
 
     def encode(self, documents: Iterator[Document]) -> Generator[list[Ids] | LongDocument, None, None]:
@@ -51,7 +61,9 @@ class Encoder:
                     yield from self._encode_long(long)
                     long = None
                 else:
-                    return
+                    break
+        if self._special:
+            warn(*self._special.warnings())
 
     def _next_batch(self, documents: Iterator[Document], under_way: int) -> tuple[list[str | Ids], LongText | None]:
         """Short documents, and the long one that ends them, if any.
@@ -79,14 +91,19 @@ class Encoder:
             self.empty_documents += 1
             return
         self.documents += 1
-        yield LongDocument(map(self._counted, self._ended(first, sentences)))
+        yield LongDocument(map(self._counted, self._ended(self._begun(first), sentences)))
 
     def _long_sentence(self, blocks: Iterator[str]) -> Iterator[Iterable[Ids]]:
         """One sentence, or none if the text has no ids."""
-        assert self._tokenizer
-        pieces = filter(len, encode_pieces(blocks, self._tokenizer, self._config.workers))
+        pieces = filter(len, self._pieces(blocks))
         for first in islice(pieces, 1):
             yield chain([first], pieces)
+
+    def _pieces(self, blocks: Iterator[str]) -> Iterator[Ids]:
+        assert self._special
+        for ids in encode_pieces(blocks, self._special.tokenizer, self._config.workers):
+            self._special.check([ids])
+            yield ids
 
     def _long_lines(self, text: LongText) -> Iterator[Iterable[Ids]]:
         unfinished: list[str] = []
@@ -97,6 +114,10 @@ class Encoder:
                 yield from self._long_sentence(_blocks("".join(unfinished).strip()))
                 unfinished = [others.pop()]
                 yield from ([ids] for ids in self._encode_texts([line.strip() for line in others]) if len(ids))
+
+    def _begun(self, sentence: Iterable[Ids]) -> Iterator[Ids]:
+        pieces = iter(sentence)
+        return chain([begun(next(pieces), self._start)], pieces)
 
     def _ended(self, latest: Iterable[Ids], others: Iterator[Iterable[Ids]]) -> Iterator[Iterable[Ids]]:
         for sentence in others:
@@ -110,6 +131,16 @@ class Encoder:
             yield ids
 
     def _encode_batch(self, batch: list[str | Ids]) -> list[list[Ids]]:
+        documents = self._sentences(batch)
+        if self._start:
+            for given, sentences in zip(batch, documents, strict=True):
+                first = next((place for place, ids in enumerate(sentences) if len(ids)), None)
+                # A list of ids was tokenized elsewhere, so only the flag itself changes it.
+                if first is not None and (isinstance(given, str) or self._config.add_bos is True):
+                    sentences[first] = begun(sentences[first], self._start)
+        return documents
+
+    def _sentences(self, batch: list[str | Ids]) -> list[list[Ids]]:
         texts = [document for document in batch if isinstance(document, str)]
         if not self._config.split_sentences:
             encoded = self._encode_texts(texts)
@@ -120,8 +151,11 @@ class Encoder:
         return [list(islice(encoded, text.count("\n") + 1)) for text in texts]
 
     def _encode_texts(self, texts: list[str]) -> Iterator[Ids]:
-        # Without a tokenizer, the reader lets no text through.
-        return iter(self._tokenizer.encode_batch(texts, self._config.workers) if self._tokenizer else [])
+        if not self._special:  # Without a tokenizer, the reader lets no text through.
+            return iter([])
+        encoded = self._special.tokenizer.encode_batch(texts, self._config.workers)
+        self._special.check(encoded)
+        return iter(encoded)
 
     def _finished(self, batch: list[list[Ids]]) -> Iterator[list[Ids]]:
         for document in batch:

@@ -96,9 +96,9 @@ def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareR
     encoder = Encoder(config, tokenizer)
     with _writing(prefix):
         documents = watched(encoder.encode(reader.read(sources)), reader, encoder)
-        dataset.write(prefix, documents, tokenizer.spec if tokenizer else None, config.data_impl)
-        if trained and tokenizer:
-            tokenizer.spec.save(trained)
+        dataset.write(prefix, documents, encoder.spec, config.data_impl)
+        if trained and encoder.spec:
+            encoder.spec.save(trained)
     counts = encoder.documents, encoder.tokens, encoder.empty_documents
     return PrepareResult(*counts, paths, reader.skipped_lines, reader.first_skipped, trained)
 

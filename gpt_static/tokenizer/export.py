@@ -50,7 +50,8 @@ def completed(spec: TokenizerSpec, other: TokenizerSpec) -> TokenizerSpec:
     has_template = bool(own.get("chat_template")) or any(map(is_template, spec.files))
     files = {name: content for name, content in other.files.items() if is_template(name) and not has_template}
     # The list of added tokens would overrule those of `spec`, which are the same.
-    unwanted = {"eos_token", "added_tokens_decoder", *(("chat_template", "eot_token") if has_template else ())}
+    unwanted = {"eos_token", "add_bos_token", "added_tokens_decoder"}
+    unwanted |= {"chat_template", "eot_token"} if has_template else set()
     if new := {key: value for key, value in theirs.items() if own.get(key) is None and key not in unwanted}:
         files[SETTINGS_FILE] = json.dumps(own | new, indent=1).encode()
     return replace(spec, files={**spec.files, **files})
@@ -70,4 +71,4 @@ def _paddlenlp_settings(
     whole = (token["content"] for token in content.get("added_tokens") or ())
     if added := [text for text in whole if text not in roles.values()]:
         settings["additional_special_tokens"] = added
-    return settings | {key: own[key] for key in ("chat_template",) if own.get(key)}
+    return settings | {key: own[key] for key in ("chat_template", "add_bos_token") if own.get(key)}

@@ -16,23 +16,12 @@ import numpy as np
 from gpt_static.config.model import presets_of
 from gpt_static.errors import InputError
 from gpt_static.registry import BUILT_IN
-from gpt_static.tokenizer.bpe import vocabulary_as_json
 from gpt_static.tokenizer.paddlenlp import named_resource, require_extra
 from gpt_static.tokenizer.settings import with_added_tokens
-from gpt_static.tokenizer.spec import (
-    ADDED_FILE,
-    CPM_FILE,
-    JSON_FILES,
-    SPEC_FILE,
-    TEMPLATE_FILES,
-    TEMPLATE_FOLDER,
-    Ids,
-    TokenizerSpec,
-)
+from gpt_static.tokenizer.sources import CHOICES, MAIN_FILES, download, read_files, read_templates
+from gpt_static.tokenizer.spec import CPM_FILE, JSON_FILES, SPEC_FILE, Ids, TokenizerSpec
 
 __all__ = ["Tokenizer", "TokenizerSpec", "has_tokenizer", "load_tokenizer"]
-
-_CHOICES = "Name `bytes`, a preset such as gpt2-en, a hub model, a tokenizer.json or the folder of one."
 
 
 class Tokenizer(ABC):
@@ -94,7 +83,7 @@ class HuggingFaceTokenizer(Tokenizer):
             eos_id = next((vocabulary[token] for token in _eos_tokens(files) if token in vocabulary), None)
             self.spec = TokenizerSpec(name, "huggingface", max(vocabulary.values()) + 1, eos_id, files)
         except Exception as error:  # The library has no error class of its own.
-            raise InputError(f"The files of the tokenizer {name} are not valid ({error}). {_CHOICES}") from None
+            raise InputError(f"The files of the tokenizer {name} are not valid ({error}). {CHOICES}") from None
 
     @property
     def start_ids(self) -> list[int]:
@@ -138,7 +127,7 @@ class CpmTokenizer(Tokenizer):
         try:
             self._pieces.LoadFromSerializedProto(model)
         except (RuntimeError, ValueError) as error:
-            raise InputError(f"The {CPM_FILE} of {name} is not valid ({error}). {_CHOICES}") from None
+            raise InputError(f"The {CPM_FILE} of {name} is not valid ({error}). {CHOICES}") from None
         end = self._pieces.piece_to_id("<eod>")
         eos_id = None if end == self._pieces.unk_id() else end
         self.spec = TokenizerSpec(name, "cpm", len(self._pieces), eos_id, {CPM_FILE: model})
@@ -162,11 +151,11 @@ def _eos_tokens(files: Mapping[str, bytes]) -> list[str]:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (SPEC_FILE, "tokenizer.json", "vocab.json", CPM_FILE))
+    return any((folder / name).exists() for name in (SPEC_FILE, *MAIN_FILES, CPM_FILE))
 
 
 def load_tokenizer(name_or_path: str, rows: int | None = None) -> Tokenizer:
-    """Open `bytes`, a preset's tokenizer, a tokenizer.json, a tokenizer or checkpoint folder, or a hub model's.
+    """Open `bytes`, a preset's tokenizer, a tokenizer's file, a tokenizer or checkpoint folder, or a hub model's.
 
     `rows` is a model's vocabulary size. Tokens that only the settings add are left out from there on.
     """
@@ -176,20 +165,20 @@ def load_tokenizer(name_or_path: str, rows: int | None = None) -> Tokenizer:
         if preset.tokenizer is None:
             require_extra(f"The SentencePiece tokenizer {name_or_path}", "paddlenlp")
             return CpmTokenizer(name_or_path, named_resource(name_or_path, "tokenizer").read_bytes())
-        return HuggingFaceTokenizer(preset.tokenizer, _download(preset.tokenizer), rows)
+        return HuggingFaceTokenizer(preset.tokenizer, download(preset.tokenizer), rows)
     path = Path(os.path.expanduser(name_or_path))
     if os.path.isfile(path / SPEC_FILE):
         spec = TokenizerSpec.load(path)
         if spec.kind == "huggingface":  # Files may have been added to the folder since.
-            return HuggingFaceTokenizer(spec.name, _read_files(path), rows)
-        return restore_tokenizer(replace(spec, files={**spec.files, **_read_templates(path)}))
+            return HuggingFaceTokenizer(spec.name, read_files(path), rows)
+        return restore_tokenizer(replace(spec, files={**spec.files, **read_templates(path)}))
     if os.path.isfile(path / CPM_FILE) and not os.path.exists(path / "tokenizer.json"):
-        return _carrying(CpmTokenizer(name_or_path, (path / CPM_FILE).read_bytes()), _read_templates(path))
+        return _carrying(CpmTokenizer(name_or_path, (path / CPM_FILE).read_bytes()), read_templates(path))
     if os.path.exists(path):
-        return HuggingFaceTokenizer(name_or_path, _read_files(path), rows)
-    if name_or_path.startswith((".", "/", "~")) or name_or_path.endswith((".json", "/")):
-        raise InputError(f"The tokenizer {name_or_path} does not exist. {_CHOICES}")
-    return HuggingFaceTokenizer(name_or_path, _download(name_or_path), rows)
+        return HuggingFaceTokenizer(name_or_path, read_files(path), rows)
+    if name_or_path.startswith((".", "/", "~")) or name_or_path.endswith((".json", ".model", "/")):
+        raise InputError(f"The tokenizer {name_or_path} does not exist. {CHOICES}")
+    return HuggingFaceTokenizer(name_or_path, download(name_or_path), rows)
 
 
 def restore_tokenizer(spec: TokenizerSpec) -> Tokenizer:
@@ -205,50 +194,3 @@ def restore_tokenizer(spec: TokenizerSpec) -> Tokenizer:
 def _carrying(tokenizer: Tokenizer, files: Mapping[str, bytes]) -> Tokenizer:
     tokenizer.spec = replace(tokenizer.spec, files={**tokenizer.spec.files, **files})
     return tokenizer
-
-
-def _read_templates(folder: Path) -> dict[str, bytes]:
-    paths = [*(folder / name for name in TEMPLATE_FILES), *sorted((folder / TEMPLATE_FOLDER).glob("?*.jinja"))]
-    try:
-        return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.exists()}
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-
-
-def _read_files(path: Path) -> dict[str, bytes]:
-    main = path / "tokenizer.json" if path.is_dir() else path
-    try:
-        as_vocabulary = not main.exists() and (path / "vocab.json").exists()
-        files = {"tokenizer.json": vocabulary_as_json(path) if as_vocabulary else main.read_bytes()}
-        # Settings beside a file of another name may well be another tokenizer's.
-        if main.name == "tokenizer.json":
-            settings = [main.with_name(name) for name in (*JSON_FILES[1:], ADDED_FILE)]
-            files |= {file.name: file.read_bytes() for file in settings if file.exists()} | _read_templates(main.parent)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}. {_CHOICES}") from None
-    return files
-
-
-def _download(repository: str) -> dict[str, bytes]:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    def fetch(name: str) -> bytes | None:
-        try:
-            return Path(hf_hub_download(repository, name)).read_bytes()
-        except errors.EntryNotFoundError:
-            # Offline, a file that the hub is known to lack fails like one that was never fetched.
-            # Most models lack the other files, so a cache without them must do.
-            if name == "tokenizer.json" or (
-                name in JSON_FILES[:2] and try_to_load_from_cache(repository, name) is None
-            ):
-                raise
-            return None
-
-    try:
-        names = (*JSON_FILES, ADDED_FILE, *TEMPLATE_FILES)
-        return {name: content for name in names if (content := fetch(name)) is not None}
-    except Exception as error:  # The errors of the hub and of its HTTP client share no other base.
-        raise InputError(
-            f"Cannot get the tokenizer {repository!r} from the Hugging Face hub ({type(error).__name__}). "
-            f"Check the name and the network. {_CHOICES}"
-        ) from None

@@ -11,6 +11,7 @@ from gpt_static.tokenizer.spec import ADDED_FILE, SETTINGS_FILE, SPECIAL_FILE, T
 
 # New tokens are numbered in this order.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_USUAL_BEGINNINGS = ("<s>", "<|begin_of_text|>", "<|endoftext|>")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -19,6 +20,8 @@ def reading(name: str) -> Iterator[None]:
     """Turn JSON of the wrong form into a refusal."""
     try:
         yield
+    except InputError:
+        raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise InputError(f"The files of the tokenizer {name} are not valid ({error}). Copy them again.") from None
 
@@ -48,13 +51,13 @@ def vocabulary_of(content: Mapping[str, Any]) -> dict[str, int]:
 def with_added_tokens(files: Mapping[str, bytes], rows: int | None = None) -> bytes:
     """tokenizer.json with the tokens of the other files, as far as their ids are below `rows`."""
     original, settings = files["tokenizer.json"], settings_of(files)
-    named = [_entry(token, special=True) for token in _named_tokens(settings)]
+    named = [added_token(token, special=True) for token in _named_tokens(settings)]
     if overrules := "added_tokens_decoder" in settings:
         numbered = sorted((settings["added_tokens_decoder"] or {}).items(), key=lambda item: int(item[0]))
-        listed = [_entry(token, special=False) for _, token in numbered]
+        listed = [added_token(token, special=False) for _, token in numbered]
     else:
         added, special = json.loads(files.get(ADDED_FILE, b"{}")), {token["content"] for token in named}
-        listed = [_entry(token, special=token in special) for token in sorted(added, key=added.__getitem__)]
+        listed = [added_token(token, special=token in special) for token in sorted(added, key=added.__getitem__)]
     if not listed and not named:
         return original
     content = json.loads(original)
@@ -89,6 +92,54 @@ def special_ids(spec: TokenizerSpec) -> tuple[dict[str, int], set[int]]:
         return roles, {ids[token["content"]] for token in content.get("added_tokens") or ()}
 
 
+def special_tokens(content: Mapping[str, Any], eos_id: int | None) -> dict[str, int]:
+    """Those of a parsed tokenizer.json that literal text must not turn into: the special ones, and end-of-text."""
+    flagged = {token["content"] for token in content.get("added_tokens") or () if token.get("special")}
+    return {token: index for token, index in vocabulary_of(content).items() if token in flagged or index == eos_id}
+
+
+def unknown_id(content: Mapping[str, Any]) -> int | None:
+    """The token that any text may give, where the vocabulary lacks a character."""
+    model = content["model"]
+    if model.get("byte_fallback"):
+        return None
+    index: int | None = model.get("unk_id", vocabulary_of(content).get(model.get("unk_token")))
+    return index
+
+
+def begin_token(files: Mapping[str, bytes]) -> tuple[str, int] | None:
+    """The spelling and id of `bos_token`. Settings that are silent leave the usual ones, of which GPT-2's is last."""
+    content, settings = json.loads(with_added_tokens(files)), settings_of(files)
+    ids, whole = vocabulary_of(content), {token["content"] for token in content.get("added_tokens") or ()}
+    candidates = [spelling(settings["bos_token"])] if "bos_token" in settings else _USUAL_BEGINNINGS
+    return next(((token, ids[token]) for token in candidates if token in whole), None)
+
+
+def starting_with(files: Mapping[str, bytes], add_bos: bool) -> dict[str, bytes]:
+    """The files with a post-processor that adds the begin-of-text token, which there must be; or with none."""
+    processor, changes = None, dict[str, Any](add_bos_token=add_bos)
+    if add_bos:
+        found = begin_token(files)
+        assert found
+        token, index = found
+        start = {"SpecialToken": {"id": token, "type_id": 0}}
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        processor = {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, start, second],
+            "special_tokens": {token: {"id": token, "ids": [index], "tokens": [token]}},
+        }
+        changes["bos_token"] = settings_of(files).get("bos_token", token)
+    description = json.loads(files["tokenizer.json"]) | {"post_processor": processor}
+    settings = json.loads(files.get(SETTINGS_FILE, b"{}")) | changes
+    return {
+        **files,
+        "tokenizer.json": json.dumps(description).encode(),
+        SETTINGS_FILE: json.dumps(settings, indent=1).encode(),
+    }
+
+
 def _named_tokens(settings: Mapping[str, Any]) -> Iterator[Any]:
     others = (key for key in settings if key.endswith("_token") and key not in _ROLES)
     yield from (settings[key] for key in (*_ROLES, *others) if isinstance(settings.get(key), str | dict))
@@ -99,7 +150,8 @@ def _named_tokens(settings: Mapping[str, Any]) -> Iterator[Any]:
         yield from tokens.values() if isinstance(tokens, dict) else tokens
 
 
-def _entry(token: Any, special: bool) -> dict[str, Any]:
+def added_token(token: Any, special: bool) -> dict[str, Any]:
+    """An entry of a tokenizer.json's `added_tokens`, without its id."""
     given = token if isinstance(token, dict) else {"content": token}
     if not isinstance(given["content"], str):
         raise ValueError(f"the token {given['content']!r} is not text")

@@ -20,6 +20,7 @@ SPEC_FILE = "gpt_static_tokenizer.json"
 SETTINGS_FILE, SPECIAL_FILE, ADDED_FILE = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 JSON_FILES = ("tokenizer.json", SETTINGS_FILE, SPECIAL_FILE)
 CPM_FILE = "sentencepiece.model"
+MODEL_FILE = "tokenizer.model"
 TOKENIZER_FILES = (*JSON_FILES, CPM_FILE)
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -63,6 +64,8 @@ class TokenizerSpec:
     vocab_size: int
     eos_id: int | None
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    add_bos: bool | None = None
+    """In a dataset: whether `prepare` began each text with the begin-of-text token. None if it had no such choice."""
 
     def save(self, folder: Path) -> None:
         """Write the files from which `load_tokenizer(folder)` restores this tokenizer."""

@@ -16,6 +16,7 @@ from gpt_static.tokenizer.identity import Use, are_alike, check_alike, covers, w
 from gpt_static.tokenizer.loading import load_tokenizer
 from gpt_static.tokenizer.settings import description_of, special_ids, vocabulary_of
 from gpt_static.tokenizer.spec import TokenizerSpec
+from gpt_static.train.begin_of_text import starting_as_the_data
 
 _FIX = "Prepare the text with the model's tokenizer, and name no other; or pass --allow_tokenizer_mismatch."
 
@@ -58,7 +59,8 @@ def choose_tokenizer(config: TrainConfig, data: Mixture, origin: Origin) -> tupl
     taught = [] if name else [spec for _, spec in reversed(uses) if end_of_turn(spec) and covers(chosen, spec)]
     for source in [*chats.values(), *taught][:1]:
         chosen = with_chat_of(chosen, source) if covers(chosen, source) else chosen
-    return chosen, warnings
+    chosen, notes = starting_as_the_data(chosen, data, own.spec if own and origin.weights else None)
+    return chosen, warnings + notes
 
 
 def _check_rows(config: TrainConfig, data: Mixture, origin: Origin, own: TokenizerSpec | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -19,6 +19,8 @@ class _Record(Versioned, omit_defaults=True):
     largest_id: int
     fingerprint: str
     chat_mask: str | None = None
+    add_bos: bool | None = None
+    """The ids hold the token, so a release that passes over this key still reads them rightly."""
 
     def __post_init__(self) -> None:
         if (self.version >= 2) != bool(self.chat_mask):
@@ -37,7 +39,10 @@ class Metadata:
         """A JSON record under `KEY`, and each of the tokenizer's files under `KEY.NAME`."""
         tokenizer = self.tokenizer.to_record() if self.tokenizer else None
         version = VERSION if self.chat_mask else 1
-        record = msgspec.to_builtins(_Record(version, tokenizer, self.largest_id, self.fingerprint, self.chat_mask))
+        add_bos = self.tokenizer.add_bos if self.tokenizer else None
+        record = msgspec.to_builtins(
+            _Record(version, tokenizer, self.largest_id, self.fingerprint, self.chat_mask, add_bos)
+        )
         files = self.tokenizer.files if self.tokenizer else {}
         return {KEY: json.dumps(record).encode()} | {f"{KEY}.{name}": content for name, content in files.items()}
 
@@ -52,6 +57,7 @@ class Metadata:
                 tokenizer = None
                 if record.tokenizer is not None:
                     tokenizer = TokenizerSpec.from_record(record.tokenizer, lambda name: pieces[f"{KEY}.{name}"])
+                    tokenizer = replace(tokenizer, add_bos=record.add_bos)
                 return cls(tokenizer, record.largest_id, record.fingerprint, record.chat_mask)
         except (KeyError, ValueError, RecursionError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error

@@ -20,7 +20,15 @@ from gpt_static.tokenizer.chat.sandbox import Sandbox
 from gpt_static.tokenizer.chat.template import MAX_TEMPLATE_BYTES, template_of
 from gpt_static.tokenizer.chat.turns import Messages, Span, any_of
 from gpt_static.tokenizer.loading import HuggingFaceTokenizer
-from gpt_static.tokenizer.settings import description_of, reading, settings_of, spelling, vocabulary_of
+from gpt_static.tokenizer.settings import (
+    description_of,
+    reading,
+    settings_of,
+    special_tokens,
+    spelling,
+    unknown_id,
+    vocabulary_of,
+)
 from gpt_static.tokenizer.spec import Ids, TokenizerSpec
 
 MAX_CONVERSATION_CHARACTERS = 1 << 24
@@ -68,10 +76,9 @@ class ChatEncoder:
             added = {token["content"]: token for token in content.get("added_tokens") or ()}
             variables = {key: spelling(value) for key, value in settings.items() if key.endswith("_token")}
         variables = {key: value for key, value in variables.items() if isinstance(value, str)}
-        special = {token for token, flags in added.items() if flags.get("special")}
+        special = special_tokens(content, spec.eos_id).keys()
         if end_of_text := next((token for token, index in ids.items() if index == spec.eos_id), None):
             variables["eos_token"] = end_of_text
-            special.add(end_of_text)
         self._sandbox = Sandbox(name, template, variables, sorted(special), sorted(added.keys() - special))
         self.end, self.lead = self._sandbox.end, self._sandbox.lead
         self.end_id = ids[self.end]
@@ -97,7 +104,7 @@ class ChatEncoder:
         self._real[aliased] = real
         self._is_alias, self._is_special = np.zeros((2, self._tokenizer.vocab_size), bool)
         self._is_alias[aliased] = True
-        unknown = content["model"].get("unk_id", ids.get(content["model"].get("unk_token")))
+        unknown = unknown_id(content)
         self._is_special[[index for index in real if index != unknown]] = True
 
     def close(self) -> None:

@@ -1,0 +1,100 @@
+"""A tokenizer's files, from a folder or the hub. Every form there becomes a tokenizer.json."""
+
+import json
+from pathlib import Path
+
+from gpt_static.errors import InputError
+from gpt_static.tokenizer.bpe import vocabulary_as_json
+from gpt_static.tokenizer.sentencepiece_model import model_as_json
+from gpt_static.tokenizer.settings import begin_token, reading, settings_of, starting_with
+from gpt_static.tokenizer.spec import (
+    ADDED_FILE,
+    CPM_FILE,
+    MODEL_FILE,
+    SETTINGS_FILE,
+    SPECIAL_FILE,
+    TEMPLATE_FILES,
+    TEMPLATE_FOLDER,
+)
+
+CHOICES = "Name `bytes`, a preset such as gpt2-en, a hub model, a tokenizer.json or the folder of one."
+MAIN_FILES = ("tokenizer.json", "vocab.json", MODEL_FILE)
+"""The first of these that a folder has is its tokenizer."""
+_SETTINGS = (SETTINGS_FILE, SPECIAL_FILE, ADDED_FILE)
+
+
+def read_templates(folder: Path) -> dict[str, bytes]:
+    paths = [*(folder / name for name in TEMPLATE_FILES), *sorted((folder / TEMPLATE_FOLDER).glob("?*.jinja"))]
+    try:
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.exists()}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def read_files(path: Path) -> dict[str, bytes]:
+    """Of a folder, a tokenizer.json or a SentencePiece model."""
+    main = path
+    if is_folder := path.is_dir():
+        main = next((path / name for name in MAIN_FILES if (path / name).exists()), path / MAIN_FILES[0])
+    try:
+        beside: dict[str, bytes] = {}
+        # Settings beside a file of another name may well be another tokenizer's.
+        if main.name in MAIN_FILES:
+            settings = map(main.with_name, _SETTINGS)
+            beside = {file.name: file.read_bytes() for file in settings if file.exists()} | read_templates(main.parent)
+        if (is_folder and main.name == "vocab.json") or (main.suffix == ".model" and main.name != CPM_FILE):
+            return _converted(main, beside)
+        return {"tokenizer.json": main.read_bytes(), **beside}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. {CHOICES}") from None
+
+
+def _converted(main: Path, beside: dict[str, bytes]) -> dict[str, bytes]:
+    with reading(str(main.parent)):
+        settings = settings_of(beside)
+        if main.suffix == ".model":
+            description, changes = model_as_json(main, settings)
+        else:
+            description, changes = vocabulary_as_json(main.parent), {}
+        files = {"tokenizer.json": description, **beside}
+        if changes:
+            files[SETTINGS_FILE] = json.dumps(json.loads(files.get(SETTINGS_FILE, b"{}")) | changes, indent=1).encode()
+        # transformers reads this key only where there is no tokenizer.json to say it.
+        return starting_with(files, True) if settings.get("add_bos_token") and begin_token(files) else files
+
+
+def download(name: str) -> dict[str, bytes]:
+    """`name` is a hub model's, and may end in @REVISION."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    repository, _, revision = name.partition("@")
+
+    def fetch(file: str, *, matters: bool) -> Path | None:
+        try:
+            return Path(hf_hub_download(repository, file, revision=revision or None))
+        except errors.EntryNotFoundError:
+            # Offline, a file that the hub is known to lack fails like one that was never fetched.
+            # Most models lack the other files, so a cache without them must do.
+            if matters and try_to_load_from_cache(repository, file, revision=revision or None) is None:
+                raise
+            return None
+
+    try:
+        main = next(filter(None, (fetch(file, matters=True) for file in MAIN_FILES)), None)
+        for file in (*_SETTINGS, *TEMPLATE_FILES) if main else ():
+            fetch(file, matters=file == SETTINGS_FILE)
+        if main and main.name == "vocab.json":
+            fetch("merges.txt", matters=True)
+    except errors.GatedRepoError:
+        raise InputError(
+            f"The tokenizer {name!r} is gated. Ask for access on its page at the Hugging Face hub, then run "
+            "`hf auth login` or set HF_TOKEN."
+        ) from None
+    except Exception as error:  # The errors of the hub and of its HTTP client share no other base.
+        raise InputError(
+            f"Cannot get the tokenizer {name!r} from the Hugging Face hub ({type(error).__name__}). "
+            f"Check the name and the network. {CHOICES}"
+        ) from None
+    if main is None:
+        raise InputError(f"{name} on the Hugging Face hub has none of {', '.join(MAIN_FILES)}. {CHOICES}")
+    return read_files(main.parent)
