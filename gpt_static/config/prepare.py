@@ -14,7 +14,7 @@ class PrepareConfig:
     """Preparing text."""
 
     input_path: tuple[str, ...] = option(
-        help="Files, folders or patterns of JSON Lines, JSON arrays, text or Parquet; compressed or in tar archives."
+        help="Files, folders or patterns of JSON, text, Parquet, Arrow, CSV or TSV; compressed or in tar archives."
     )
     output_prefix: str = option(help="X, to write X_ids.npy and X_idx.npz, or X.bin and X.idx.")
     model_name: str | None = option(
@@ -40,13 +40,13 @@ class PrepareConfig:
     chat_template: str | None = option(
         None, help="A Jinja file, or `chatml` for the built-in one. By default, the tokenizer's own.", path=True
     )
-    data_format: Literal["auto", "JSON", "text"] = option(
-        "auto", help="JSON or plain text; auto goes by each file's extension and beginning."
+    data_format: Literal["auto", "JSON", "text", "CSV", "TSV", "raw_TSV"] = option(
+        "auto", help="auto goes by each file's extension and beginning. In raw_TSV, quotes are ordinary text."
     )
     json_key: str = option(
-        "text", help="The key or Parquet column that holds the text, a list of ids or, with --chat, messages."
+        "text", help="The key or column that holds the text, a list of ids or, with --chat, messages."
     )
-    skip_bad_lines: bool = option(False, help="Leave out and count the bad lines of JSON and rows of Parquet.")
+    skip_bad_lines: bool = option(False, help="Leave out and count the bad lines of JSON and rows of tables.")
     doc_separator: Literal["file", "line", "blank"] = option(
         "file", help="What ends a document in plain text: the file's end, each line, or a blank line."
     )

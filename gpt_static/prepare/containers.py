@@ -1,26 +1,34 @@
-"""Compressed files and tar archives, told by their content and read as streams. Nothing is unpacked to disk."""
+"""Compressed files and tar archives, told by their content and read as streams."""
 
 import bz2
 import gzip
 import io
 import lzma
+import re
+import shutil
 import tarfile
+import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from backports import zstd
 
 from gpt_static.errors import InputError
+from gpt_static.prepare import saved_datasets
 from gpt_static.prepare.listing import is_data
 
 MAX_LAYERS = 4
+HEAD_BYTES = 4096
 _BUFFER_BYTES = 1 << 16
 # The library's default refuses what `zstd --long=31` writes.
 _ZSTD_WINDOW_BITS = 31
+_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
+_WORKBOOK_NAME = re.compile(r"\.(xls[xmb]?|ods|numbers|csv|tsv)$", re.IGNORECASE)
+_WORKBOOK_PART = re.compile(rb"xl/(workbook|worksheets|_rels|theme|styles|drawings)|opendocument\.spreadsheet")
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,7 @@ class Member:
 
     @property
     def head(self) -> bytes:
-        return self.stream.peek(4096)[:4096]
+        return self.stream.peek(HEAD_BYTES)[:HEAD_BYTES]
 
     @property
     def is_tar(self) -> bool:
@@ -47,11 +55,55 @@ def open_file(path: Path) -> Iterator[Member]:
         yield _decompressed(Member(str(path), stream))
 
 
+@contextmanager
+def seekable(member: Member) -> Iterator[IO[bytes]]:
+    """For a format whose table of contents is at the end. A container's stream cannot go back, and is copied."""
+    if not member.layers:
+        yield member.stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(member.stream, copy)
+        yield copy
+
+
 def files_in(member: Member) -> Iterator[Member]:
-    """The data files of an archive, in stored order; anything else stands for itself."""
+    """The data files of an archive, in stored order and saved datasets last; anything else stands for itself."""
     if not member.is_tar:
         yield member
         return
+    with ExitStack() as stack:
+        # The files that say which shards count, and in what order, may come after them. So these wait on disk.
+        copies: dict[PurePosixPath, Path] = {}
+        other_arrow: dict[PurePosixPath, str] = {}
+        for path, file in _entries(member):
+            if not saved_datasets.is_part(path.name, file.head):
+                if path.suffix == ".arrow":
+                    other_arrow[path.parent] = file.name
+                yield from files_in(file)
+                continue
+            if not copies:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            with copies.setdefault(path, folder / str(len(copies))).open("wb") as copy:
+                shutil.copyfileobj(file.stream, copy)
+        for parent, name in other_arrow.items():
+            if parent / saved_datasets.STATE in copies:
+                raise InputError(f"{name} may be a cache file of the dataset beside it. Unpack the archive.")
+        yield from _saved_shards(member, copies)
+
+
+def _saved_shards(archive: Member, copies: dict[PurePosixPath, Path]) -> Iterator[Member]:
+    def read(path: PurePosixPath) -> bytes | None:
+        if path not in copies:
+            return None
+        with copies[path].open("rb") as file:
+            return file.read(saved_datasets.MAX_STATE_BYTES)
+
+    for path in saved_datasets.in_order(copies, read, f"{archive.name}:"):
+        with open_file(copies[path]) as shard:
+            yield replace(shard, name=f"{archive.name}:{path}")
+
+
+def _entries(member: Member) -> Iterator[tuple[PurePosixPath, Member]]:
     # Reading on past the end marker finds archives that were joined, and reaches the compression's checksum.
     with tarfile.open(fileobj=member.stream, mode="r|", ignore_zeros=True, tarinfo=_CheckedHeader) as archive:
         while entry := archive.next():
@@ -61,7 +113,7 @@ def files_in(member: Member) -> Iterator[Member]:
             name = f"{member.name}:{entry.name}"
             if not entry.isfile():
                 raise InputError(f"{name} is a link or a device. Pack it with tar --dereference --hard-dereference.")
-            yield from files_in(_decompressed(_inside(member, name, archive.extractfile(entry))))
+            yield PurePosixPath(entry.name), _decompressed(_inside(member, name, archive.extractfile(entry)))
 
 
 @contextmanager
@@ -91,7 +143,9 @@ def _decompressed(member: Member) -> Member:
         plain = lzma.LZMAFile(stream)  # noqa: SIM115
     elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
         plain = bz2.BZ2File(stream)
-    elif head.startswith(b"PK\x03\x04"):
+    elif head.startswith((_ZIP, _OLD_OFFICE)) and (_WORKBOOK_NAME.search(member.name) or _WORKBOOK_PART.search(head)):
+        raise InputError(f'{member.name} is a spreadsheet\'s workbook. Save the sheet as "CSV UTF-8", and name that.')
+    elif head.startswith(_ZIP):
         raise InputError(f"{member.name} is a zip file. Unpack it, and name the folder.")
     else:
         return member

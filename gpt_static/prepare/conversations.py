@@ -9,7 +9,8 @@ from gpt_static.data.formats.dataset import Conversation
 from gpt_static.errors import InputError
 from gpt_static.prepare import json_records
 from gpt_static.prepare.containers import files_in, open_file
-from gpt_static.prepare.readers import RecordReader, Source, format_of
+from gpt_static.prepare.detection import format_of
+from gpt_static.prepare.readers import RecordReader, Source
 from gpt_static.tokenizer.chat.encoding import ChatEncoder, Request
 from gpt_static.tokenizer.chat.turns import Messages
 
@@ -62,9 +63,7 @@ class ConversationReader(RecordReader):
             with open_file(source.path) as file:
                 for member in files_in(file):
                     if (data_format := format_of(member, self._config)) == "text":
-                        raise InputError(
-                            f"{member.name} is plain text, but --chat reads JSON or Parquet. Leave it out."
-                        )
+                        raise InputError(f"{member.name} is plain text, but --chat reads JSON or tables. Leave it out.")
                     columns = self._key, "prompt", "completion", "tools"
                     for number, record, _ in self._records(member, data_format, *columns):
                         where = self._where(member, data_format, number)
@@ -129,7 +128,7 @@ def _message(message: Any, name: str) -> dict[str, Any]:
         content = ""
     if not isinstance(content, str):
         raise InputError(f"the content of {name} is {_shown(content)}, not text. Fix it")
-    # Parquet gives every message each key that any has.
+    # A table gives every message each key that any has.
     given = {key: value for key, value in message.items() if value is not None}
     # Templates differ in what they call it, so transformers offers it under both names.
     if found := [given[key] for key in ("reasoning_content", "thinking", "reasoning") if key in given]:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
 from gpt_static.errors import InputError
+from gpt_static.prepare.saved_datasets import MAX_STATE_BYTES, in_order
 from gpt_static.tokenizer.spec import SPEC_FILE
 
 # What systems, dataset exports and `prepare` itself leave beside the data.
 _COMPANION = re.compile(
     r"(readme|licen[sc]e)(\.(md|txt|rst))?|_success|_(common_)?metadata|dataset_infos?\.json|thumbs\.db|desktop\.ini"
-    r"|.*(_ids\.np[yz]|_idx\.npz|\.bin|\.idx|\.lsm|\.meta\.npz)",
+    r"|.*(_ids\.np[yz]|_idx\.npz|\.bin|\.idx|\.lsm|\.meta\.npz)|cache-[0-9a-f]{16}\w*\.arrow",
     re.IGNORECASE,
 )
 
@@ -27,7 +28,7 @@ def _is_hidden(part: str) -> bool:
 
 
 def list_files(names: Sequence[str]) -> list[Path]:
-    """Names keep their order. What a folder or a pattern stands for is sorted by path."""
+    """Names keep their order. What a folder or a pattern stands for is sorted by path, but for saved datasets."""
     files: list[Path] = []
     for name in map(os.path.expanduser, names):
         matches = [name] if os.path.lexists(name) else glob.glob(name, recursive=True)
@@ -37,14 +38,25 @@ def list_files(names: Sequence[str]) -> list[Path]:
         found: set[Path] = set()
         for path in map(Path, matches):
             found.update(_walk(path, ()) if os.path.isdir(path) else [path])
-        if not found:
+        listed = list(found) if os.path.isfile(name) else in_order(found, _read_state)
+        if not listed:
             raise InputError(f"--input_path {name} holds no data files. Name a folder that does.")
-        files += sorted(found, key=lambda path: path.parts)
+        files += listed
     for path in files:
         if not os.path.isfile(path):
             problem = "is not a regular file. Save it to one" if os.path.exists(path) else "does not exist. Check it"
             raise InputError(f"--input_path {path} {problem}.")
     return files
+
+
+def _read_state(path: Path) -> bytes | None:
+    if not os.path.isfile(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_STATE_BYTES)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:

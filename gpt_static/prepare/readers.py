@@ -14,26 +14,25 @@ from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.store import Ids
 from gpt_static.errors import InputError
 from gpt_static.prepare import json_records, text_file
+from gpt_static.prepare.arrow import arrow_records
 from gpt_static.prepare.blank_runs import with_blank_limit
 from gpt_static.prepare.containers import Member, files_in, open_file
+from gpt_static.prepare.csv_records import csv_records
+from gpt_static.prepare.detection import format_of
 from gpt_static.prepare.listing import list_files
 from gpt_static.prepare.long_text import LongText, gathered
 from gpt_static.prepare.parquet import parquet_records
 
 Document = str | LongText | Ids
 
-_PACKED = r"(\.(gz|gzip|zst|zstd|xz|bz2))*$"
-_JSON_NAME = re.compile(r"\.(jsonl|json|ndjson)" + _PACKED, re.IGNORECASE)
-_TEXT_NAME = re.compile(r"\.(txt|text|md)" + _PACKED, re.IGNORECASE)
-_TABLE_NAME = re.compile(r"\.(csv|tsv)" + _PACKED, re.IGNORECASE)
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_CSV_FORMATS = ("CSV", "raw_TSV")
 # An array, or an object that is laid out over several lines.
 _SPREAD_START = re.compile(r"\s*(\[|\{[ \t]*[\r\n])")
 
 
 @dataclass(frozen=True)
 class Source:
-    """`data_format` is JSON, text, parquet, or tar, whose files each have their own."""
+    """`data_format` is as `format_of` names it. The files of a tar archive each have their own."""
 
     path: Path
     data_format: str
@@ -47,34 +46,18 @@ def find_sources(config: PrepareConfig) -> list[Source]:
             sources.append(Source(path, format_of(member, config)))
     formats = {source.data_format for source in sources}
     if config.chat and (plain := [source.path for source in sources if source.data_format == "text"]):
-        raise InputError(f"{plain[0]} is plain text, but --chat reads JSON or Parquet. Prepare it without --chat.")
+        raise InputError(f"{plain[0]} is plain text, but --chat reads JSON or tables. Prepare it without --chat.")
     if formats == {"text"} and config.json_key != PrepareConfig.json_key:
         raise InputError(
-            "--json_key is for JSON and Parquet, but the input is plain text. Drop it, or pass --data_format JSON."
+            "--json_key is for JSON and tables, but the input is plain text. Drop it, or pass --data_format."
         )
     if formats == {"text"} and config.skip_bad_lines:
-        raise InputError("--skip_bad_lines is for JSON and Parquet, but the input is plain text. Drop it.")
+        raise InputError("--skip_bad_lines is for JSON and tables, but the input is plain text. Drop it.")
     if config.doc_separator != PrepareConfig.doc_separator and not formats & {"text", "tar"}:
-        raise InputError("--doc_separator is for plain text, but the input is JSON or Parquet. Drop it.")
+        raise InputError("--doc_separator is for plain text, but the input is JSON or a table. Drop it.")
+    if config.chat and config.json_key != PrepareConfig.json_key and formats.issubset(_CSV_FORMATS):
+        raise InputError("With --chat, --json_key names messages, but CSV has only prompt and completion. Drop it.")
     return sources
-
-
-def format_of(member: Member, config: PrepareConfig) -> str:
-    if member.is_tar:
-        return "tar"
-    if member.head.startswith(b"PAR1\x15") or member.name.lower().endswith(".parquet"):
-        return "parquet"
-    if config.data_format != "auto":
-        return config.data_format
-    if _JSON_NAME.search(member.name):
-        return "JSON"
-    if _TABLE_NAME.search(member.name):
-        raise InputError(f"{member.name} is a table. Save it as JSON Lines or Parquet, or pass --data_format text.")
-    if not _JSON_START.match(text_file.beginning_of(member, config.encoding)):
-        return "text"
-    if _TEXT_NAME.search(member.name):
-        raise InputError(f"{member.name} is named as plain text but begins as JSON. Pass --data_format JSON or text.")
-    return "JSON"
 
 
 def read_documents(source: Source, config: PrepareConfig) -> Generator[str, None, None]:
@@ -88,7 +71,7 @@ def read_documents(source: Source, config: PrepareConfig) -> Generator[str, None
 
 
 class RecordReader:
-    """Reads JSON and Parquet, and counts the lines that it was asked to skip."""
+    """Reads JSON and tables, and counts the lines that it was asked to skip."""
 
     def __init__(self, config: PrepareConfig) -> None:
         self.skipped_lines = 0
@@ -99,7 +82,12 @@ class RecordReader:
         """Each record, after its number, and whether its strings are known to be Unicode."""
         if data_format == "parquet":
             return ((*numbered, False) for numbered in parquet_records(member, *columns))
+        if data_format == "arrow":
+            return ((*numbered, False) for numbered in arrow_records(member, *columns))
         member, encoding = with_blank_limit(member), self._config.encoding
+        if data_format in _CSV_FORMATS:
+            wanted = ("prompt", "completion") if self._config.chat else columns  # A cell cannot hold a list.
+            return ((*numbered, False) for numbered in csv_records(member, encoding, wanted, data_format == "CSV"))
         if _SPREAD_START.match(text_file.beginning_of(member, encoding)):
             blocks = text_file.blocks_of(member, encoding)
             spread = json_records.spread_records(blocks, member.name, text_file.MAX_RECORD_CHARACTERS)
@@ -109,7 +97,7 @@ class RecordReader:
 
     @staticmethod
     def _where(member: Member, data_format: str, number: int) -> str:
-        return f"{member.name}, {'row' if data_format == 'parquet' else 'line'} {number}"
+        return f"{member.name}, {'row' if data_format in ('parquet', 'arrow') else 'line'} {number}"
 
     def _reject(self, where: str, error: InputError) -> None:
         problem = f"{where}: {error}."

@@ -11,7 +11,7 @@ from gpt_static.prepare.blank_runs import with_blank_limit
 from gpt_static.prepare.containers import Member, open_file
 
 MAX_DOCUMENT_CHARACTERS = 1 << 30
-# A line, an item of a JSON array or a row of Parquet.
+# A line, an item of a JSON array or a row of a table.
 MAX_RECORD_CHARACTERS = 1 << 28
 
 # Only a mark or --encoding decides, as a library's wrong guess is silent: charset_normalizer reads cp1252's "très" as
@@ -37,10 +37,10 @@ def beginning_of(member: Member, encoding: str) -> str:
     return member.head.decode(_choose_encoding(member, encoding), "ignore").removeprefix("\ufeff")
 
 
-def lines_of(member: Member, encoding: str) -> Iterator[str]:
-    """Yield lines whose ends are all "\\n". A byte-order mark overrules `encoding`."""
+def lines_of(member: Member, encoding: str, verbatim: bool = False) -> Iterator[str]:
+    """Yield lines that end in "\\n" and have no byte-order mark, unless `verbatim`. A mark overrules `encoding`."""
     encoding = _choose_encoding(member, encoding)
-    text = io.TextIOWrapper(member.stream, encoding)
+    text = io.TextIOWrapper(member.stream, encoding, newline="" if verbatim else None)
     count = 0
     try:
         while line := text.readline(MAX_RECORD_CHARACTERS + 1):
@@ -48,7 +48,7 @@ def lines_of(member: Member, encoding: str) -> Iterator[str]:
             if len(line) > MAX_RECORD_CHARACTERS:
                 raise InputError(f"{member.name}, line {count}: over {MAX_RECORD_CHARACTERS:,} characters. Split it.")
             # Files that were joined keep a mark at each seam.
-            yield line.removeprefix("\ufeff")
+            yield line if verbatim else line.removeprefix("\ufeff")
     except UnicodeError as error:
         raise _undecodable(member, encoding, count, error) from None
 

@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import lzma
-import tarfile
 
 import numpy as np
 import pyarrow
@@ -21,6 +20,7 @@ from gpt_static.errors import InputError
 from gpt_static.prepare.json_records import spread_records
 from gpt_static.prepare.listing import list_files
 from gpt_static.prepare.pipeline import prepare
+from tests.support.tables import tar
 
 TEXTS = ["one", "深度\n学习", 'a "b" ]']
 RECORDS = [{"text": text, "meta": {"n": [1]}} for text in TEXTS]
@@ -30,16 +30,6 @@ LINES = "\n".join(map(json.dumps, RECORDS)).encode()
 def parquet(records):
     stream = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), stream, row_group_size=2)
-    return stream.getvalue()
-
-
-def tar(files):
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w") as archive:
-        for name, content in files.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
     return stream.getvalue()
 
 

@@ -1,0 +1,111 @@
+"""Some columns of an Arrow stream, an Arrow file or a Feather file, as records."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gpt_static.errors import InputError
+from gpt_static.prepare.columns import find_columns
+from gpt_static.prepare.containers import Member, seekable
+
+MAX_BATCH_BYTES = 1 << 34
+_BATCH_ROWS = 256
+_FILE, _FEATHER_1, _STREAM = b"ARROW1\0\0", b"FEA1\0\0\0\0", b"\xff\xff\xff\xff"
+
+
+def is_arrow(member: Member) -> bool:
+    head = member.head
+    return head.startswith((_FILE, _FEATHER_1)) or (head.startswith(_STREAM) and head[7:8] == b"\0")
+
+
+def arrow_records(member: Member, *wanted: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each record, after the number of its row. It holds those of the wanted columns that the file has."""
+    import pyarrow
+
+    if not is_arrow(member):
+        raise InputError(
+            f"{member.name} is named as Arrow, but does not begin as Arrow does. "
+            "Copy or download it again, or name its format with --data_format."
+        )
+    batches = (_stream_batches if member.head.startswith(_STREAM) else _file_batches)(member, wanted)
+    try:
+        yield from enumerate((record for batch in batches for record in _records(batch)), 1)
+    except MemoryError:
+        raise _too_large(member) from None
+    except (pyarrow.ArrowException, OSError, EOFError, ValueError, RecursionError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(
+            f"{member.name} is not valid Arrow: it is damaged or cut short ({error}). Copy or download it again."
+        ) from None
+
+
+def _stream_batches(member: Member, wanted: Sequence[str]) -> Iterator[Any]:
+    import pyarrow.ipc
+
+    while member.head:  # Streams may have been joined.
+        if not is_arrow(member) and len(member.head) >= 8:
+            raise EOFError("something else follows its end")
+        reader = pyarrow.ipc.open_stream(_WholeReads(member))
+        columns = find_columns(reader.schema.names, wanted, member.name)
+        for batch in reader:
+            yield batch.select(list(columns.values())).rename_columns(list(columns))
+
+
+def _file_batches(member: Member, wanted: Sequence[str]) -> Iterator[Any]:
+    import pyarrow.ipc
+
+    if member.head.startswith(_FEATHER_1):
+        raise InputError(f"{member.name} is Feather of version 1. Save it again as version 2, or as Parquet.")
+    with seekable(member) as stream:
+        columns = find_columns(pyarrow.ipc.open_file(stream).schema.names, wanted, member.name)
+        keys = sorted(columns, key=columns.__getitem__)
+        options = pyarrow.ipc.IpcReadOptions(included_fields=sorted(columns.values()), use_threads=False)
+        reader = pyarrow.ipc.open_file(stream, options=options)
+        for place in range(reader.num_record_batches):
+            yield reader.get_batch(place).rename_columns(keys)
+
+
+def _records(batch: Any) -> Iterator[dict[str, Any]]:
+    batch.validate(full=True)  # The library trusts a file's offsets, and a wrong one would crash it.
+    with_json = [field for field in batch.schema if "arrow.json" in str(field.type)]
+    for start in range(0, len(batch), _BATCH_ROWS):
+        for record in batch.slice(start, _BATCH_ROWS).to_pylist():
+            for field in with_json:
+                record[field.name] = _parsed(record[field.name], field.type)
+            yield record
+
+
+def _parsed(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of mixed shapes, such as messages with and without tool calls, as JSON text."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_parsed(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {field.name: _parsed(value[field.name], field.type) for field in kind.fields}
+    return value
+
+
+def _too_large(member: Member) -> InputError:
+    return InputError(
+        f"{member.name} is damaged, or has a record batch that is over {MAX_BATCH_BYTES:,} bytes or too large for "
+        "memory. Copy it again, or save it in smaller batches."
+    )
+
+
+class _WholeReads:
+    """The library takes a stream that is cut between two batches for a complete one. That has an end marker."""
+
+    closed = False
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+
+    def read(self, size: int) -> bytes:
+        if size > MAX_BATCH_BYTES:
+            raise _too_large(self._member)
+        content = self._member.stream.read(size)
+        if len(content) < size:
+            raise EOFError("it has no end marker")
+        return content
