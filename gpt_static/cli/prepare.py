@@ -8,7 +8,8 @@ from typing import Any
 
 from gpt_static.config.options import add_flags, from_values
 from gpt_static.config.prepare import PrepareConfig
-from gpt_static.prepare.pipeline import Progress, prepare
+from gpt_static.prepare.encoder import Progress
+from gpt_static.prepare.pipeline import prepare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -14,7 +14,7 @@ from gpt_static.data.formats import dataset, loss_mask
 from gpt_static.errors import InputError, RunError
 from gpt_static.files import remove_abandoned
 from gpt_static.prepare.conversations import ConversationReader
-from gpt_static.prepare.encoder import Encoder
+from gpt_static.prepare.encoder import Encoder, Progress
 from gpt_static.prepare.readers import DocumentReader, RecordReader, Source, find_sources, read_documents
 from gpt_static.prepare.signals import unwinding_on_signals
 from gpt_static.tokenizer.chat.encoding import ChatEncoder
@@ -47,7 +47,6 @@ class PrepareResult:
     longest: int | None = None
 
 
-Progress = Callable[[int, int], None]
 T = TypeVar("T")
 
 
@@ -72,7 +71,7 @@ def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareR
         with closing(documents):
             for document in documents:
                 yield document
-                if progress:
+                if progress and config.chat:  # An `Encoder` reports by itself.
                     progress(counter.documents, counter.tokens)
         if counter.documents == 0:
             hint = f"Bad lines were skipped, first {reader.first_skipped}" if reader.skipped_lines else None
@@ -93,7 +92,7 @@ def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareR
         return PrepareResult(talks.documents, talks.tokens, 0, (*paths, mask), *skipped, None, *sizes)
 
     reader = DocumentReader(config, tokenizer.vocab_size) if tokenizer else DocumentReader(config)
-    encoder = Encoder(config, tokenizer)
+    encoder = Encoder(config, tokenizer, progress)
     with _writing(prefix):
         documents = watched(encoder.encode(reader.read(sources)), reader, encoder)
         dataset.write(prefix, documents, encoder.spec, config.data_impl)

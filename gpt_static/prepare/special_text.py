@@ -3,7 +3,7 @@
 import json
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -38,13 +38,13 @@ class SpecialText:
         self._is_special = np.zeros(spec.vocab_size, bool)
         self._is_special[list(self._spellings)] = True
 
-    def check(self, encoded: Sequence[Ids]) -> None:
+    def check(self, ids: Ids) -> None:
         """One pass over a whole batch, on any thread."""
-        if not self._spellings or not encoded:
+        if not self._spellings or not len(ids):
             return
-        # Unlike np.concatenate, this does not let go of the GIL for each text.
-        ids = np.frombuffer(b"".join(encoded), encoded[0].dtype)  # type: ignore[arg-type]
-        found = ids[self._is_special.take(ids)]
+        # Special tokens mostly lie together, and comparing is several times as fast as looking up.
+        near = ids[(ids >= min(self._spellings)) & (ids <= max(self._spellings))]
+        found = near[self._is_special.take(near)]
         if self._is_literal and len(found):
             raise InputError(
                 f"--special_text literal: the tokenizer {self.tokenizer.spec.name} has no way to write "

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -29,7 +30,16 @@ class LongDocument:
     sentences: Iterable[Iterable[Ids]]
 
 
-Document = Sequence[Ids] | LongDocument
+@dataclass(frozen=True)
+class Packed:
+    """Many documents' ids, back to back. `lens` has the tokens of each sentence, `sentences` those of each document."""
+
+    ids: Ids
+    lens: list[int]
+    sentences: list[int]
+
+
+Document = Sequence[Ids] | LongDocument | Packed
 Documents = Iterable[Document]
 MAX_SENTENCE_TOKENS = 2**31 - 1
 FIX = "Copy the dataset's files again, or prepare the text again."
@@ -137,7 +147,8 @@ def write_ids(
 
     def flush() -> None:
         nonlocal largest_id, held
-        block = np.concatenate(waiting, dtype=dtype, casting="unsafe")
+        block = waiting.pop() if len(waiting) == 1 else np.concatenate(waiting, dtype=dtype, casting="unsafe")
+        block = np.ascontiguousarray(block, dtype)
         waiting.clear()
         stream.write(block.data)
         start_writing_back(stream)
@@ -159,6 +170,12 @@ def write_ids(
         return length
 
     for document in documents:
+        if isinstance(document, Packed):
+            docs.extend(islice(accumulate(document.sentences, initial=len(lens)), 1, None))
+            lens.extend(document.lens)
+            waiting.append(document.ids)
+            flush()
+            continue
         if isinstance(document, LongDocument):
             lens.extend(map(add_long, document.sentences))
         else:
