@@ -28,7 +28,6 @@ class Handler(BaseHTTPRequestHandler):
         repository, _, rest = self.path[1:].partition("/resolve/")
         revision, _, file = map(unquote, rest.partition("/"))
         commit = hub.refs.get(revision, revision)
-        hub.refs |= hub.moves
         if repository != NAME:
             return self.answer(401, error="RepoNotFound")
         if hub.is_gated:
@@ -41,6 +40,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.do_HEAD()
+        self.server.refs |= self.server.moves
 
     def answer(self, status, commit=None, error=None, content=b""):
         self.send_response(status)
@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """`moves` are applied to the branches after each request."""
+    """`moves` are applied to the branches after each download."""
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.commits = {OLD: SAMPLES / "llama_shards_bfloat16", NEW: SAMPLES / "gpt2_zip_float32"}
         server.refs, server.moves, server.is_gated = {"main": NEW, "v1": OLD, "refs/pr/1": OLD}, {}, False

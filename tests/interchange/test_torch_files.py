@@ -115,7 +115,7 @@ def test_another_file_under_its_name(content, message, tmp_path):
 @pytest.mark.parametrize("name", ["model.safetensors", "model_state.pdparams"])
 def test_it_under_another_name(sample, name, tmp_path):
     path = copied(sample, tmp_path)
-    assert "damaged" in refusal(path.rename(path.with_name(name)))
+    assert "rename it to pytorch_model.bin" in refusal(path.rename(path.with_name(name)))
 
 
 def test_a_missing_shard(tmp_path):

@@ -111,7 +111,7 @@ def test_naming_the_index_passes_over_the_master_weights(tmp_path):
 def test_a_tied_matrix_has_one_master_under_either_name(tmp_path):
     folder = copied("gpt_unified", tmp_path)
     masters = load_file(folder / MASTERS)
-    masters["lm_head.weight"] = masters.pop(WORDS)
+    masters[WORDS] = masters.pop("lm_head.weight")
     write_piece(folder, "master_weights.safetensors.index.json", MASTERS, masters)
     np.testing.assert_equal(weights_of(folder), weights_of(SAMPLES / "gpt_unified"))
 

@@ -42,9 +42,13 @@ def start(name, **changes):
 def unified(name, dtype, **changes):
     folder, model = start(name, **changes)
     masters = {weight.name: weight.detach().clone() for weight in model.parameters() if len(weight.shape) == 2}
-    for weight in model.parameters():
-        if weight.name in masters:  # As under O2, which keeps the norms in fp32.
-            weight._to(dtype=dtype)
+    # As under O2, which keeps the vectors of the norms in fp32. On a CPU, Paddle casts no parameter in place.
+    state = model.state_dict()
+    for key, weight in state.items():
+        if weight.name in masters:
+            state[key] = weight.detach().astype(dtype)
+            state[key].name = weight.name
+    model.state_dict = state.copy
 
     class Optimizer:
         """Paddle's keeps no master weights on a CPU."""

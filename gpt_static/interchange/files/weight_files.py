@@ -87,4 +87,9 @@ def _read_file(path: Path) -> dict[str, Stored]:
     with reading(path), path.open("rb") as stream:
         if stream.read(len(_POINTER)) == _POINTER:
             raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    if _READERS[path.suffix] is not read_torch and begins_like_torch(path):
+        raise InputError(
+            f"{path} is no {path.suffix} file: it begins as those of torch.save do. "
+            "If it is one, rename it to pytorch_model.bin; otherwise copy it again."
+        )
     return _READERS[path.suffix](path)
