@@ -405,7 +405,7 @@ def _from_flags(flags: Mapping[str, Any]) -> TrainConfig:
     given = frozenset(name for name, value in flags.items() if value is not None)
     if "time_budget" in given:
         # Stand-ins for choices, which no given flag can contradict.
-        flags = {"model_name_or_path": "", "min_lr": 0, "max_lr": flags.get("min_lr")} | flags
+        flags = {"model_name_or_path": "", "min_lr": 0, "max_lr": flags.get("min_lr"), **flags}
     config = from_values(TrainConfig, {"input_dir": "", "output_dir": "", **flags} if "dry_run" in flags else flags)
     config = replace(config if config.parallel.dry_run else from_values(TrainConfig, flags), given=given)
     if config.parallel.dry_run and config.has_open_choices:

@@ -100,7 +100,7 @@ def _read_fields(family: type[Family], content: Mapping[str, Any]) -> tuple[dict
             continue
         try:
             value = msgspec.convert(given, hints[name])
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:  # JSON can spell half of a surrogate pair.
             wanted = " or ".join(_descriptions(hints[name]))
             problems.append(f"{key} is {_shown(given)}, but " + (f"must be {wanted}." if wanted else f"{_why(error)}."))
             continue
@@ -145,7 +145,7 @@ def _descriptions(hint: Any) -> Iterator[str]:
         yield _PLAIN[hint]
 
 
-def _why(error: msgspec.ValidationError) -> str:
+def _why(error: Exception) -> str:
     return f"that is not implemented ({str(error).replace('`', '').replace('$.', '')})"
 
 

@@ -63,6 +63,7 @@ def read(content, **options):
         ({"tie_word_embeddings": False}, "tie_word_embeddings is False"),
         ({"bias": False}, "bias is False"),
         ({"model_type": "mistral"}, "model_type is 'mistral'.*--plugins"),
+        (LLAMA | {"hidden_size": "\ud800"}, "hidden_size is .*but must be"),
     ],
 )
 def test_refusals(content, message):

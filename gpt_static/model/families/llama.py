@@ -124,7 +124,7 @@ class Llama(RotaryDecoder):
         head = "lm_head.weight"
         tied = ((head, f"{self._words}.weight"),) if self.tie_word_embeddings else ()
         own = () if tied else (Rule(head, (head,), transposed=True),)
-        layouts = ({}, qkv, ffn, qkv | ffn)
+        layouts: list[dict[str, tuple[str, Fused]]] = [{}, qkv, ffn, qkv | ffn]
         return [Names((*(rule(ours, joined) for ours in self._body()), *own), tied=tied) for joined in layouts]
 
     def paddlenlp_config(self) -> dict[str, Any]:
