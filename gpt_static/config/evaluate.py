@@ -21,7 +21,7 @@ class EvaluateConfig:
     """Evaluating a model."""
 
     name_or_path: str = option(positional="MODEL", help=MODEL_HELP)
-    text: str | None = option(None, help="Score a file of plain text or JSON Lines.")
+    text: str | None = option(None, help="Score a file of plain text, JSON or a table.")
     input_dir: str | None = option(None, help="Score a token dataset: its folder or its prefix.")
     token_dtype: Literal["uint16", "uint32", "int32"] | None = option(
         None, help="The type of the ids in flat token files that do not state it. By default, what their ids show."
@@ -41,10 +41,10 @@ class EvaluateConfig:
     )
     document_mask: bool = option(False, help="In --input_dir, attend within documents only, as `train` can.")
     eod_mask_loss: bool = option(False, help="In --input_dir, take no loss where the input token is end-of-text.")
-    data_format: Literal["auto", "JSON", "text"] = option(
-        "auto", help="JSON Lines or plain text; auto goes by the file's extension and first line."
+    data_format: Literal["auto", "JSON", "text", "CSV", "TSV", "raw_TSV"] = option(
+        "auto", help="As in `prepare`; auto goes by the file's extension and beginning."
     )
-    json_key: str = option("text", help="The key that holds the text in each line of JSON.")
+    json_key: str = option("text", help="The key or column that holds the text.")
     encoding: str = option("utf-8", help="The encoding of a file that has no byte-order mark, such as gbk.")
     allow_tokenizer_mismatch: bool = option(
         False, help="Only warn if the tokenizer of --input_dir, or --tokenizer, gives other ids than the model's."

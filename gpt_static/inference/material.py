@@ -25,7 +25,7 @@ _DOCUMENTS_AT_ONCE = 256
 
 
 def text_ids(path: str, config: EvaluateConfig, model: Pretrained) -> Ids:
-    """Plain text is taken whole, with its white space. Documents of JSON Lines are joined by end-of-text."""
+    """Plain text is taken whole, with its white space. Documents of JSON or a table are joined by end-of-text."""
     source, reading = _open("--text", path, config)
     tokenizer, start = model.tokenizer, start_ids(model.tokenizer, config.add_bos)
     if source.data_format == "text":
@@ -91,7 +91,7 @@ def _open(flag: str, path: str, config: EvaluateConfig) -> tuple[Source, Prepare
     )
     if not os.path.isfile(os.path.expanduser(path)):
         problem = "is not a regular file" if os.path.exists(path) else "does not exist"
-        raise InputError(f"{flag} {path} {problem}. Name a file of plain text or JSON Lines.")
+        raise InputError(f"{flag} {path} {problem}. Name a file of plain text, JSON or a table.")
     if not os.access(os.path.expanduser(path), os.R_OK):
         raise InputError(f"Cannot read {flag} {path}. Check its permissions.")
     return find_sources(reading)[0], replace(reading, doc_separator="line")

@@ -70,8 +70,9 @@ def find_header(lines: list[str], wanted: Sequence[str], name: str, quoted: bool
 
 def _rows(lines: list[str], delimiter: str, quoted: bool) -> Iterator[Row]:
     """pyarrow cannot read these, as it needs every row to be as wide as the first."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+    reader = csv.reader(
+        lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, skipinitialspace=True
+    )
     with suppress(csv.Error):  # A cell too long to be a name.
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -85,7 +86,8 @@ def _missing(rows: list[Row], wanted: Sequence[str], name: str) -> str:
         for row, below in pairwise(rows)
         if row.filled > 1 and (row.delimiter, len(row.cells)) == (below.delimiter, len(below.cells))
     ]
-    first = min(rows, key=lambda row: (row.line, -len(row.cells)))
+    firsts = {row.delimiter: row for row in reversed(rows)}.values()
+    first = min(firsts, key=lambda row: (-len(row.cells), row.line))
     likely = min(steady or [first], key=lambda row: (row.line, -len(row.cells)))
     key = next(key for key in wanted if not likely.count([key])) if likely.count(wanted) < len(wanted) else wanted[0]
     names = [cell for cell in likely.cells if cell.strip()]

@@ -24,10 +24,10 @@ def format_of(member: Member, config: PrepareConfig) -> str:
     """JSON, text, CSV (whatever its delimiter), raw_TSV, parquet, arrow, or tar."""
     if member.is_tar:
         return "tar"
-    if member.head.startswith(b"PAR1\x15") or member.name.lower().endswith(".parquet"):
-        return "parquet"
     if is_arrow(member):
         return "arrow"
+    if member.head.startswith(b"PAR1\x15") or member.name.lower().endswith(".parquet"):
+        return "parquet"
     if config.data_format != "auto":
         return "CSV" if config.data_format == "TSV" else config.data_format
     if _JSON_NAME.search(member.name):

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import gpt_static
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.errors import InputError
 from gpt_static.prepare import text_file
 from gpt_static.prepare.containers import open_file
 from gpt_static.prepare.csv_records import csv_records
+from gpt_static.prepare.pipeline import prepare
 from gpt_static.prepare.readers import DocumentReader, find_sources
 from tests.support.tables import texts_in, written
 
@@ -144,8 +144,7 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
 def test_bad_rows_can_be_skipped_but_an_open_quote_cannot(tmp_path):
     path, content = tmp_path / "in.csv", 'id,text\n1,a\n2,b,c\n3\n4,"d" e\n5,f\n'
     path.write_text(content)
-    flags = {"input_path": path, "output_prefix": tmp_path / "x", "model_name": "bytes", "overwrite": True}
-    result = gpt_static.prepare(**flags, skip_bad_lines=True)
+    result = prepare(PrepareConfig((str(path),), str(tmp_path / "x"), "bytes", skip_bad_lines=True))
     assert (result.documents, result.skipped_lines) == (2, 3)
     assert "line 3" in result.first_skipped
     with pytest.raises(InputError, match="line 7: a quote is never closed"):

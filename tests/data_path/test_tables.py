@@ -23,7 +23,7 @@ FORMS = {
     "a.feather": arrow({"n": COLUMNS["id"], " Text": TEXTS}, pyarrow.ipc.new_file, compression="lz4"),
     "joined": arrow({"text": TEXTS[:3]}, compression="zstd") + arrow({"text": TEXTS[3:]}),
     "dictionary.csv": arrow({"text": pyarrow.array(TEXTS).dictionary_encode()}),
-    "views.arrow": arrow({"text": pyarrow.array(TEXTS, pyarrow.string_view())}),
+    "views.parquet": arrow({"text": pyarrow.array(TEXTS, pyarrow.string_view())}),
     "a.csv": written(ROWS).encode(),
     "a.tsv": written(ROWS, delimiter="\t").encode("utf-16"),
 }

@@ -118,6 +118,8 @@ def test_each_score_reads_it(tmp_path, model, add_bos, start):
     assert score(last_word=tmp_path / "text") == loss([*start, *b"so be"], 3)
     lines = write_records(tmp_path / "lines.jsonl", [{"text": "so"}, {"text": "be"}])
     assert score(text=lines) == loss([*start, *b"so", 256, *start, *b"be"], 99)
+    (tmp_path / "table").write_text('id\ttext\n1\t"so\n2\tbe\n')
+    assert score(text=tmp_path / "table", data_format="raw_TSV") == loss([*start, *b'"so', 256, *start, *b"be"], 99)
     quiz = write_records(tmp_path / "quiz.jsonl", [{"context": "so", "choices": ["be", "be"], "label": 0}])
     config = from_values(EvaluateConfig, {"name_or_path": model, "choices": quiz, "add_bos": add_bos})
     assert evaluate(config, lambda *_: None).loss == loss([*start, *b"so be"], 3)
