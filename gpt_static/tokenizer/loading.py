@@ -15,6 +15,7 @@ import numpy as np
 
 from gpt_static.config.model import presets_of
 from gpt_static.errors import InputError
+from gpt_static.hub import Repository
 from gpt_static.registry import BUILT_IN
 from gpt_static.tokenizer.paddlenlp import named_resource, require_extra
 from gpt_static.tokenizer.settings import with_added_tokens
@@ -165,7 +166,7 @@ def load_tokenizer(name_or_path: str, rows: int | None = None) -> Tokenizer:
         if preset.tokenizer is None:
             require_extra(f"The SentencePiece tokenizer {name_or_path}", "paddlenlp")
             return CpmTokenizer(name_or_path, named_resource(name_or_path, "tokenizer").read_bytes())
-        return HuggingFaceTokenizer(preset.tokenizer, download(preset.tokenizer), rows)
+        return _from_hub(preset.tokenizer, rows)
     path = Path(os.path.expanduser(name_or_path))
     if os.path.isfile(path / SPEC_FILE):
         spec = TokenizerSpec.load(path)
@@ -178,7 +179,12 @@ def load_tokenizer(name_or_path: str, rows: int | None = None) -> Tokenizer:
         return HuggingFaceTokenizer(name_or_path, read_files(path), rows)
     if name_or_path.startswith((".", "/", "~")) or name_or_path.endswith((".json", ".model", "/")):
         raise InputError(f"The tokenizer {name_or_path} does not exist. {CHOICES}")
-    return HuggingFaceTokenizer(name_or_path, download(name_or_path), rows)
+    return _from_hub(name_or_path, rows)
+
+
+def _from_hub(name: str, rows: int | None) -> Tokenizer:
+    files = download(repository := Repository(name, "tokenizer"))
+    return HuggingFaceTokenizer(repository.pinned, files, rows)
 
 
 def restore_tokenizer(spec: TokenizerSpec) -> Tokenizer:

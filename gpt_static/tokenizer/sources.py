@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from gpt_static.errors import InputError
+from gpt_static.hub import Repository
 from gpt_static.tokenizer.bpe import vocabulary_as_json
 from gpt_static.tokenizer.sentencepiece_model import model_as_json
 from gpt_static.tokenizer.settings import begin_token, reading, settings_of, starting_with
@@ -63,38 +64,22 @@ def _converted(main: Path, beside: dict[str, bytes]) -> dict[str, bytes]:
         return starting_with(files, True) if settings.get("add_bos_token") and begin_token(files) else files
 
 
-def download(name: str) -> dict[str, bytes]:
-    """`name` is a hub model's, and may end in @REVISION."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    repository, _, revision = name.partition("@")
-
+def download(repository: Repository) -> dict[str, bytes]:
     def fetch(file: str, *, matters: bool) -> Path | None:
-        try:
-            return Path(hf_hub_download(repository, file, revision=revision or None))
-        except errors.EntryNotFoundError:
-            # Offline, a file that the hub is known to lack fails like one that was never fetched.
-            # Most models lack the other files, so a cache without them must do.
-            if matters and try_to_load_from_cache(repository, file, revision=revision or None) is None:
-                raise
-            return None
+        path = repository.find(file)
+        # Offline, a file that the hub is known to lack fails like one that was never fetched.
+        # Most models lack the other files, so a cache without them must do.
+        if path is None and matters and not repository.is_known_to_lack(file):
+            raise repository.failure(
+                f"{file} is not cached and out of reach. Check the name and the network. {CHOICES}"
+            )
+        return path
 
-    try:
-        main = next(filter(None, (fetch(file, matters=True) for file in MAIN_FILES)), None)
-        for file in (*_SETTINGS, *TEMPLATE_FILES) if main else ():
-            fetch(file, matters=file == SETTINGS_FILE)
-        if main and main.name == "vocab.json":
-            fetch("merges.txt", matters=True)
-    except errors.GatedRepoError:
-        raise InputError(
-            f"The tokenizer {name!r} is gated. Ask for access on its page at the Hugging Face hub, then run "
-            "`hf auth login` or set HF_TOKEN."
-        ) from None
-    except Exception as error:  # The errors of the hub and of its HTTP client share no other base.
-        raise InputError(
-            f"Cannot get the tokenizer {name!r} from the Hugging Face hub ({type(error).__name__}). "
-            f"Check the name and the network. {CHOICES}"
-        ) from None
+    main = next(filter(None, (fetch(file, matters=True) for file in MAIN_FILES)), None)
     if main is None:
-        raise InputError(f"{name} on the Hugging Face hub has none of {', '.join(MAIN_FILES)}. {CHOICES}")
+        raise repository.failure(f"it has none of {', '.join(MAIN_FILES)}. {CHOICES}")
+    for file in (*_SETTINGS, *TEMPLATE_FILES):
+        fetch(file, matters=file == SETTINGS_FILE)
+    if main.name == "vocab.json":
+        fetch("merges.txt", matters=True)
     return read_files(main.parent)

@@ -66,17 +66,19 @@ def test_a_tokenizer_json_goes_first(tmp_path):
 
 
 def test_a_hub_model_may_have_no_other_file(tmp_path, monkeypatch):
-    write_sentencepiece(tmp_path)
+    snapshot = write_sentencepiece(tmp_path / ("a" * 40))
 
     def download(repository, file, revision):
-        assert (repository, revision) == ("owner/name", "v2")
-        if not (tmp_path / file).exists():
+        assert repository == "owner/name" and revision in ("v2", snapshot.name)
+        if not (snapshot / file).exists():
             raise huggingface_hub.errors.LocalEntryNotFoundError(file)
-        return tmp_path / file
+        return snapshot / file
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *given, revision: "known to be absent")
-    assert load_tokenizer("owner/name@v2").spec.files == load_tokenizer(str(tmp_path)).spec.files
+    monkeypatch.setattr(
+        huggingface_hub, "try_to_load_from_cache", lambda *given, revision: huggingface_hub._CACHED_NO_EXIST
+    )
+    assert load_tokenizer("owner/name@v2").spec.files == load_tokenizer(str(snapshot)).spec.files
 
 
 @pytest.mark.slow
