@@ -71,10 +71,10 @@ def paddle_library(name: str, folder: str) -> Extension:
     )
 
 
-def data_module(name: str, folder: str) -> Extension:
-    """A pybind11 module in gpt_static/data/."""
+def python_module(name: str, folder: str) -> Extension:
+    """A pybind11 module, named from gpt_static on."""
     return Extension(
-        f"gpt_static.data.{name}",
+        f"gpt_static.{name}",
         sources=files(folder, "*.cc"),
         depends=files(folder, "*.h"),
         extra_compile_args=[f"-isystem{pybind11.get_include()}"],
@@ -136,8 +136,9 @@ setup(
         paddle_library("_kernels", "csrc/kernels"),
         paddle_library("_gloo", "csrc/gloo"),
         paddle_library("_rendezvous", "csrc/rendezvous"),
-        data_module("_index", "csrc/index"),
-        data_module("_blend", "csrc/blend"),
+        python_module("data._index", "csrc/index"),
+        python_module("data._blend", "csrc/blend"),
+        python_module("tokenizer._narrow", "csrc/narrow"),
     ],
     cmdclass={"build_ext": BuildExtensions},
 )

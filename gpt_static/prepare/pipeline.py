@@ -5,9 +5,11 @@ import shlex
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from gpt_static.config.prepare import PrepareConfig
 from gpt_static.data.formats import dataset, loss_mask
@@ -92,9 +94,10 @@ def prepare(config: PrepareConfig, progress: Progress | None = None) -> PrepareR
         return PrepareResult(talks.documents, talks.tokens, 0, (*paths, mask), *skipped, None, *sizes)
 
     reader = DocumentReader(config, tokenizer.vocab_size) if tokenizer else DocumentReader(config)
-    encoder = Encoder(config, tokenizer, progress)
-    with _writing(prefix):
-        documents = watched(encoder.encode(reader.read(sources)), reader, encoder)
+    with _writing(prefix), closing(reader.read(sources)) as read:
+        first = [*islice(read, 1)]
+        encoder = Encoder(config, tokenizer, progress, of_ids=any(isinstance(each, np.ndarray) for each in first))
+        documents = watched(encoder.encode(chain(first, read)), reader, encoder)
         dataset.write(prefix, documents, encoder.spec, config.data_impl)
         if trained and encoder.spec:
             encoder.spec.save(trained)

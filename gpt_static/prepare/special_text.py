@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+import orjson
 
 from gpt_static.data.store import Ids
 from gpt_static.errors import InputError
@@ -26,7 +27,7 @@ class SpecialText:
         self._lock = threading.Lock()
         spec = tokenizer.spec
         if spec.kind == "huggingface" and mode != "parse":  # The other kinds match no special token in text.
-            content = json.loads(description_of(spec))
+            content = orjson.loads(description_of(spec).decode("utf-8-sig"))
             special, unknown = special_tokens(content, spec.eos_id), unknown_id(content)
             self._spellings = {index: token for token, index in special.items() if index != unknown}
             if self._is_literal:
@@ -42,8 +43,11 @@ class SpecialText:
         """One pass over a whole batch, on any thread."""
         if not self._spellings or not len(ids):
             return
-        # Special tokens mostly lie together, and comparing is several times as fast as looking up.
-        near = ids[(ids >= min(self._spellings)) & (ids <= max(self._spellings))]
+        # Special tokens mostly lie at one end of the vocabulary, and comparing is much faster than looking up.
+        low, high = min(self._spellings), max(self._spellings)
+        if ids.max() < low or ids.min() > high:
+            return
+        near = ids[(ids >= low) & (ids <= high)]
         found = near[self._is_special.take(near)]
         if self._is_literal and len(found):
             raise InputError(

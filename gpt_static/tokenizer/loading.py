@@ -5,11 +5,12 @@ import json
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from gpt_static.config.model import presets_of
 from gpt_static.errors import InputError
 from gpt_static.hub import Repository
 from gpt_static.registry import BUILT_IN
+from gpt_static.tokenizer import _narrow
 from gpt_static.tokenizer.paddlenlp import named_resource, require_extra
 from gpt_static.tokenizer.settings import with_added_tokens
 from gpt_static.tokenizer.sources import CHOICES, MAIN_FILES, download, read_files, read_templates
@@ -50,6 +52,11 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_batch(self, texts: list[str], threads: int | None = None) -> list[Ids]:
         """Encode on at most `threads` threads; None allows every core."""
+
+    def encode_joined(self, texts: list[str], dtype: np.dtype[Any], threads: int | None) -> tuple[Ids, list[int]]:
+        """All the ids in one array of uint16 or int32, and how many each text has."""
+        encoded = self.encode_batch(texts, threads)
+        return np.concatenate([np.zeros(0, dtype), *encoded], dtype=dtype, casting="unsafe"), [*map(len, encoded)]
 
     @abstractmethod
     def decode(self, ids: Sequence[int] | Ids) -> str:
@@ -98,20 +105,24 @@ class HuggingFaceTokenizer(Tokenizer):
         return index
 
     def encode_batch(self, texts: list[str], threads: int | None = None) -> list[Ids]:
-        import tokenizers
+        return [cast(Ids, np.from_dlpack(each.ids_dlpack)) for each in self._encodings(texts, threads)]
 
-        # The limit is the whole process's, so the caller's own is put back.
-        before = tokenizers.get_max_threads()
-        tokenizers.set_max_threads(threads or before)
+    def encode_joined(self, texts: list[str], dtype: np.dtype[Any], threads: int | None) -> tuple[Ids, list[int]]:
+        encodings = self._encodings(texts, threads)
+        lens = [*map(len, encodings)]
+        ids = np.empty(sum(lens), dtype)
+        _narrow.join((each.ids_dlpack.__dlpack__() for each in encodings), ids)
+        return ids, lens
+
+    def _encodings(self, texts: list[str], threads: int | None) -> list[Any]:
+        literal = self._literal
         try:
-            encodings = self._compiled.encode_batch(
-                [*texts], add_special_tokens=False, encode_special_tokens=self._literal, padding=None, truncation=None
-            )
+            with threads_a_call(threads):
+                return self._compiled.encode_batch(
+                    [*texts], add_special_tokens=False, encode_special_tokens=literal, padding=None, truncation=None
+                )
         except Exception as error:
             raise InputError(f"The tokenizer {self.spec.name} cannot encode this text: {error}.") from None
-        finally:
-            tokenizers.set_max_threads(before)
-        return [cast(Ids, np.from_dlpack(encoding.ids_dlpack)) for encoding in encodings]
 
     def decode(self, ids: Sequence[int] | Ids) -> str:
         return self._compiled.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
@@ -142,6 +153,19 @@ class CpmTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int] | Ids) -> str:
         text: str = self._pieces.decode([int(i) for i in ids if 0 <= i < self.vocab_size])
         return text.translate(str.maketrans("\u2582\u2583", " \n", " "))
+
+
+@contextmanager
+def threads_a_call(threads: int | None) -> Iterator[None]:
+    """The library's limit is the whole process's, so the caller's own is put back. None leaves it as it is."""
+    import tokenizers
+
+    before = tokenizers.get_max_threads()
+    tokenizers.set_max_threads(threads or before)
+    try:
+        yield
+    finally:
+        tokenizers.set_max_threads(before)
 
 
 def _eos_tokens(files: Mapping[str, bytes]) -> list[str]:

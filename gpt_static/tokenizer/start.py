@@ -22,14 +22,13 @@ def start_ids(tokenizer: Tokenizer, add_bos: AddBos = "auto") -> list[int]:
     return [_begin_id(tokenizer.spec)]
 
 
-def lacking(ids: Ids, start: list[int]) -> list[int]:
-    """`start`, unless the text spelled that out itself."""
-    return start if start and ids[: len(start)].tolist() != start else []
-
-
 def begun(ids: Ids, start: list[int]) -> Ids:
-    start = lacking(ids, start)
-    return np.concatenate((start, ids), dtype=np.uint32, casting="unsafe") if start else ids
+    """`ids` after `start`, unless the text spelled that out itself."""
+    if not start or ids[: len(start)].tolist() == start:
+        return ids
+    # np.concatenate would let go of the GIL, and wait to get it back, for every document.
+    parts = np.array(start, np.uint32).data, np.ascontiguousarray(ids, np.uint32).data
+    return np.frombuffer(b"".join(parts), np.uint32)
 
 
 def adds_start(spec: TokenizerSpec) -> bool:

@@ -64,6 +64,7 @@ def test_it_is_not_doubled(tmp_path, adding):
 
 def test_lists_of_ids_get_it_only_on_request(tmp_path, adding):
     assert prepared(tmp_path, [[5], [], [BOS, 6]], adding, key="ids") == [[5], [BOS, 6]]
+    assert open_corpus(str(tmp_path)).tokenizer.add_bos is None
     assert prepared(tmp_path, [[5], [], [BOS, 6]], adding, key="ids", add_bos=True) == [[BOS, 5], [BOS, 6]]
 
 

@@ -1,0 +1,28 @@
+"""Put the begin-of-text and end-of-text tokens around many documents at once."""
+
+import numpy as np
+
+from gpt_static.data.formats.token_files import Packed
+from gpt_static.data.store import Ids
+
+
+def framed(ids: Ids, lens: list[int], counts: list[int], start: list[int], ending: list[int]) -> Packed:
+    """`lens` cuts `ids` into sentences, and `counts` those into documents. Empty ones of either are left out.
+
+    A document that spells out `start` does not get it twice.
+    """
+    sizes = np.array(lens, np.int64)
+    sentences = np.bincount(np.repeat(np.arange(len(counts)), counts)[sizes > 0])
+    sizes, sentences = sizes[sizes > 0], sentences[sentences > 0]
+    ends, last = np.cumsum(sizes), np.cumsum(sentences) - 1
+    begins, first = ends - sizes, last - sentences + 1
+    opening = ids.take(begins[first, None] + np.arange(len(start)), mode="clip")
+    lacks = (sizes[first] < len(start)) | (opening != start).any(1)
+    if start or ending:  # np.insert takes several times as long.
+        view, before, after = ids.data, *(np.array(each, ids.dtype).tobytes() for each in (start, ending))
+        spans = zip(lacks.tolist(), begins[first].tolist(), ends[last].tolist(), strict=True)
+        parts = [part for wanted, begin, end in spans for part in (before * wanted, view[begin:end], after)]
+        ids = np.frombuffer(b"".join(parts), ids.dtype)
+    sizes[first[lacks]] += len(start)
+    sizes[last] += len(ending)
+    return Packed(ids, sizes.tolist(), sentences.tolist())
