@@ -91,6 +91,15 @@ Tensors reduce_scatter(const Tensor& x, int id, int size) {
 
 Shapes reduce_scatter_shapes(const Shape& x, int, int size) { return {with_rows(x, x[0] / size)}; }
 
+Tensors all_to_all(const Tensor& x, int id) {
+  Tensor got = empty(x.shape(), x.dtype());
+  on_ring(id, "all_to_all", [&](Ring& ring) {
+    if (x.shape()[0] % ring.size()) throw std::invalid_argument("the ranks do not divide the rows");
+    ring.all_to_all(x.data(), got.data(), bytes(x) / ring.size());
+  });
+  return {got};
+}
+
 // A custom op must have a result, so this gives one element that nothing reads.
 Tensors send(const Tensor& x, int id, int peer) {
   on_ring(id, "send", [&](Ring& ring) { ring.send(x.data(), bytes(x), peer); });
@@ -191,6 +200,12 @@ PD_BUILD_OP(gloo_reduce_scatter_into)
     .Attrs({"ring_id: int"})
     .SetInplaceMap({{"Part", "Sum"}})
     .SetKernelFn(PD_KERNEL(gpt_static::reduce_scatter_into));
+
+PD_BUILD_OP(gloo_all_to_all)
+    .Inputs({"Given"})
+    .Outputs({"Got"})
+    .Attrs({"ring_id: int"})
+    .SetKernelFn(PD_KERNEL(gpt_static::all_to_all));
 
 PD_BUILD_OP(gloo_send)
     .Inputs({"X"})

@@ -69,6 +69,14 @@ class Ring {
     sum_own_part(in, out, [&](int rank) { return rank * count; });
   }
 
+  // Each rank gets its own stretch of `bytes` from every rank's `in`.
+  void all_to_all(const void* in, void* out, int64_t bytes) {
+    const auto from = [&](int rank) { return static_cast<const char*>(in) + rank * bytes; };
+    const auto to = [&](int rank) { return static_cast<char*>(out) + rank * bytes; };
+    std::memcpy(to(rank()), from(rank()), bytes);
+    for_each_peer([&](int peer) { exchange(from(peer), bytes, to(peer), bytes, peer); });
+  }
+
  private:
   static constexpr int64_t kChunk = 1 << 20;
 

@@ -7,6 +7,8 @@ soon as it exists.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 import paddle
 from paddle.autograd.backward_utils import ValueDict, ValueSet
@@ -17,6 +19,15 @@ from gpt_static.backend.collectives import Ring
 from gpt_static.backend.graph import UNTAGGED, Operation, Value, dtype_of
 
 _FLOATS = ("float32", "float16", "bfloat16")
+
+
+class Composite(NamedTuple):
+    """Ops whose gradient is written out as a whole. The last of them makes the last output."""
+
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    backward: Callable[[Sequence[Value]], Sequence[Value]]
+    """From the gradient of each output to that of each input."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,9 @@ class Tape:
     """Further results, which are losses."""
     attention: Sequence[Operation] = ()
     """Those of `ops` that make the scores, their softmax and its product with the values."""
+    composites: Sequence[Composite] = ()
+    loads: Sequence[Value] = ()
+    """Counts of the tokens that chose each expert."""
 
 
 def differentiate(
@@ -40,10 +54,12 @@ def differentiate(
     rings: Sequence[Ring],
     deliver: Callable[[str, Value], None],
     term_gradient: Value | None = None,
+    put_off: Callable[[str, Callable[[], Value]], None] | None = None,
 ) -> Value | None:
     """Emit the backward ops of `tape`, `deliver` the gradient of each weight, and return that of the input.
 
     The backward ops read `weights` in place of the tape's own, so that a gathered or cast copy need not be kept.
+    With `put_off`, the gradient of a product's weight is not made yet: that gets a function that will make it.
     """
     names = ValueDict({value: name for name, value in tape.weights.items()})
     tracked = _downstream(tape)
@@ -64,11 +80,34 @@ def differentiate(
             gathered[source] = collectives.all_gather(maker.operand_source(0), _ring_of(maker, rings))
         return gathered[source]
 
+    def give(source: Value, gradient: Value | None) -> None:
+        if source not in tracked or gradient is None:
+            return
+        if source in names:
+            missing.discard(names[source])
+            deliver(names[source], gradient)
+        else:
+            gradients[source] = ops.add(gradients[source], gradient) if source in gradients else gradient
+
+    def of_weight(product: Operation, dy: Value) -> Value:
+        return _right_gradient(product, operand(product.operand_source(0)), dy)
+
+    composites = {each.outputs[-1].get_defining_op().id(): each for each in tape.composites}
     for op in reversed(tape.ops):
         results = _results(op)
         if op.name() == "builtin.split" or not any(result in gradients for result in results):
             continue
-        sources = op.operands_source()
+        if composite := composites.get(op.id()):
+            found = composite.backward([gradients.pop(output) for output in composite.outputs])
+            for source, gradient in zip(composite.inputs, found, strict=True):
+                give(source, gradient)
+            continue
+        sources = _sources(op)
+        if put_off and op.name() == "pd_op.matmul" and not op.attrs()["transpose_x"] and sources[1] in names:
+            missing.discard(names[sources[1]])
+            put_off(names[sources[1]], partial(of_weight, op, gradients[results[0]]))
+            give(sources[0], _left_gradient(op, operand(sources[1]), gradients[results[0]]))
+            continue
         node = _Node(
             op,
             inputs=[operand(source) for source in sources],
@@ -76,14 +115,8 @@ def differentiate(
             gradients=[gradients[result] if result in gradients else None for result in results],  # noqa: SIM401
             rings=rings,
         )
-        for source, wanted, gradient in zip(sources, node.wanted, _rule(node), strict=False):
-            if not wanted or gradient is None:
-                continue
-            if source in names:
-                missing.discard(names[source])
-                deliver(names[source], gradient)
-            else:
-                gradients[source] = ops.add(gradients[source], gradient) if source in gradients else gradient
+        for source, gradient in zip(sources, _rule(node), strict=False):
+            give(source, gradient)
     if missing:
         raise AssertionError(f"No gradient reaches {sorted(missing)}")
     return None if tape.input is None else gradients[tape.input]
@@ -112,11 +145,21 @@ def _results(op: Operation) -> list[Value]:
     return list(source.results())
 
 
+def _sources(op: Operation) -> list[Value]:
+    """One with a list of operands gets them from a `builtin.combine`."""
+    taker = op.operand_source(0).get_defining_op() if op.name() == "pd_op.concat" else op
+    return list(taker.operands_source())
+
+
+def _axis(op: Operation) -> int:
+    return int(op.operands_source()[-1].get_defining_op().attrs()["value"])
+
+
 def _downstream(tape: Tape) -> ValueSet:
     """The values that depend on the input or on a weight."""
     tracked = ValueSet([*tape.weights.values(), *([] if tape.input is None else [tape.input])])
     for op in tape.ops:
-        if op.name() != "builtin.split" and any(source in tracked for source in op.operands_source()):
+        if op.name() != "builtin.split" and any(source in tracked for source in _sources(op)):
             for result in _results(op):
                 if result.initialized() and result.is_dense_tensor_type() and dtype_of(result) in _FLOATS:
                     tracked.add(result)
@@ -130,15 +173,17 @@ def _rule(node: _Node) -> list[Value | None]:
             is_row = len(node.inputs[1].shape) < len(x.shape)
             return [dy, ops.sum_rows(dy) if is_row and node.wanted[1] else dy]
         case "matmul" if not node.op.attrs()["transpose_x"]:
-            if node.op.attrs()["transpose_y"]:
-                return [ops.matmul(dy, node.inputs[1]), ops.matmul(dy, x, transpose_x=True)]
-            return [ops.matmul(dy, node.inputs[1], transpose_y=True), ops.matmul(x, dy, transpose_x=True)]
+            return [_left_gradient(node.op, node.inputs[1], dy), _right_gradient(node.op, x, dy)]
         case "reshape":
             return [ops.reshape(dy, x.shape)]
         case "cast":
             return [ops.cast(dy, dtype_of(x))]
         case "split":
-            return [ops.concat(node.gradients, int(node.inputs[2].get_defining_op().attrs()["value"]))]
+            parts = zip(_results(node.op), node.gradients, strict=True)
+            found = [ops.constant(0, part.shape, dtype_of(part)) if own is None else own for part, own in parts]
+            return [ops.concat(found, _axis(node.op))]
+        case "concat":
+            return [*ops.split(dy, [part.shape[_axis(node.op)] for part in node.inputs], _axis(node.op))]
         case "embedding":
             return _embedding_rule(node, table=1)
         case "c_embedding":
@@ -151,8 +196,18 @@ def _rule(node: _Node) -> list[Value | None]:
             return [collectives.reduce_scatter(dy, node.ring)]
         case "reduce_scatter":
             return [collectives.all_gather(dy, node.ring)]
+        case "all_to_all":
+            return [collectives.all_to_all(dy, node.ring)]
         case _:
             return _paddle_rule(node)
+
+
+def _left_gradient(product: Operation, right: Value, dy: Value) -> Value:
+    return ops.matmul(dy, right, transpose_y=not product.attrs()["transpose_y"])
+
+
+def _right_gradient(product: Operation, left: Value, dy: Value) -> Value:
+    return ops.matmul(*((dy, left) if product.attrs()["transpose_y"] else (left, dy)), transpose_x=True)
 
 
 def _embedding_rule(node: _Node, table: int) -> list[Value | None]:

@@ -32,6 +32,9 @@ class Ring:
         return self.name in ("previous", "next", "to_previous", "from_next")
 
 
+ALONE = Ring("alone", -1, (0,), 0)
+
+
 class Call(NamedTuple):
     kind: str
     ring_id: int
@@ -71,6 +74,11 @@ def all_gather(x: Value, ring: Ring) -> Value:
 def reduce_scatter(x: Value, ring: Ring) -> Value:
     """This rank's part, along axis 0, of the sum over the ring."""
     return x if ring.size == 1 else _C_ops.reduce_scatter(x, ring.id, ring.size)
+
+
+def all_to_all(x: Value, ring: Ring) -> Value:
+    """This rank's part, along axis 0, of every rank's `x`. All have one shape, which may change between runs."""
+    return x if ring.size == 1 else _C_ops.all_to_all(x, ring.id)
 
 
 def send(x: Value, link: Ring) -> None:

@@ -68,8 +68,8 @@ def _replace(rewriter: Rewriter, op: Operation) -> None:
     match name := op.name().removeprefix("pd_op."):
         case "c_identity":
             results = inputs
-        case "all_reduce":
-            results = rewriter.insert(op, "gloo_all_reduce", *inputs, ring_id)
+        case "all_reduce" | "all_to_all":
+            results = rewriter.insert(op, f"gloo_{name}", *inputs, ring_id)
         case "all_reduce_":
             results = rewriter.insert(op, "gloo_all_reduce_in_place", *inputs, ring_id)
         case "all_gather" | "reduce_scatter":

@@ -32,7 +32,11 @@ def plain_rms_norm(x: Value, weight: Value, epsilon: float) -> Value:
 def swiglu(gate: Value, up: Value) -> Value:
     """The halves of one tensor are read where they lie."""
     both = ops.unsplit([gate, up]) if not paddle.in_dynamic_mode() and gate.shape == up.shape else None
-    return _C_ops.swiglu(gate, up) if both is None else _C_ops.swiglu(both, None)
+    return _C_ops.swiglu(gate, up) if both is None else swiglu_of_halves(both)
+
+
+def swiglu_of_halves(both: Value) -> Value:
+    return _C_ops.swiglu(both, None)
 
 
 def angles(positions: Value, frequencies: NDArray[np.float64], gain: float, dtype: str) -> Angles:

@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 
 _Plateaus = list[tuple[int, int]]
 """Each batch size of a run, and its number of steps."""
+_FIXABLE = ("cp_degree", "ep_degree", "pp_schedule")
 _NOT_PASSED_ON = (
+    *_FIXABLE,
     *("devices", "memory_gb", "train_tokens", "top", "json", "rampup_batch_size"),
     *("global_batch_size", "micro_batch_size", "use_recompute", "recompute_granularity", "no_recompute_layers"),
 )
 _HEADINGS = (
-    "dp sharding stage pp virtual mp sequence recompute micro-batches "
+    "dp sharding stage ep pp virtual schedule cp mp sequence recompute micro-batches "
     "weights gradients optimizer activations runtime total"
 )
 
@@ -49,9 +51,11 @@ def run(flags: dict[str, Any]) -> None:
     batch = _batch(config, workload)
     if not any(choices(workload, config.devices, batch)):
         ramp = " with each batch of --rampup_batch_size" if config.rampup_batch_size else ""
+        fixed = f" with {as_flags(workload.fixed)}" if workload.fixed else ""
         raise InputError(
-            f"No layout of --devices {config.devices} divides both this model and --global_batch_size "
-            f"{config.global_batch_size}{ramp}. Use a multiple of the devices times --micro_batch_size."
+            f"No layout of --devices {config.devices}{fixed} divides both this model and "
+            f"{f'--global_batch_size {total}' if (total := config.global_batch_size) else 'its batch'}{ramp}. "
+            f"Use a multiple of the devices times --micro_batch_size{', or other degrees' * bool(fixed)}."
         )
     ranked = rank(workload, config.devices, batch, capacity)
     shared |= {"device": "gpu" if workload.gpu else "cpu"}
@@ -110,11 +114,13 @@ def _workload(config: PlanConfig, flags: dict[str, Any], named: "Gpu | None") ->
     warn(*origin.warnings)
     sizes, optimizer = model_config(training, origin.config, registry), make_optimizer(training.optimizer, registry)
     gpu, seq_len = may_use_gpu(training.hardware.device), sequence_length(training, sizes)
-    choose_layout(sizes, seq_len, training.parallel, training.batch, None)  # Refuses layers that the model lacks.
+    fixed = {name: value for name in _FIXABLE if (value := getattr(config, name))}
+    fewest = dataclasses.replace(training.parallel, dp_degree=config.ep_degree, **fixed)
+    choose_layout(sizes, seq_len, fewest, training.batch, None)  # Refuses layers and degrees that the model lacks.
     if config.optimize_offload and not gpu:
         warn("--optimize_offload changes nothing on a CPU.")
     workload = Workload(sizes.build(), optimizer, seq_len, gpu, training.hardware, training.parallel, named)
-    workload = dataclasses.replace(workload, documents=config.document_mask)
+    workload = dataclasses.replace(workload, documents=config.document_mask, fixed=fixed)
     if config.use_recompute is False:
         return dataclasses.replace(workload, recomputing=(None,))
     if config.use_recompute or config.recompute_granularity or config.no_recompute_layers:
@@ -143,7 +149,8 @@ def _note(workload: "Workload") -> str:
 def _record(workload: "Workload", estimate: "Estimate", best: "Estimate", plateaus: _Plateaus) -> dict[str, Any]:
     choice, memory, cost = estimate.choice, estimate.memory, estimate.cost
     return {
-        **{f"{axis}_degree": getattr(choice.layout, axis) for axis in ("dp", "sharding", "pp", "mp")},
+        **{f"{axis}_degree": getattr(choice.layout, axis) for axis in ("dp", "sharding", "pp", "mp", "cp", "ep")},
+        "pp_schedule": _schedule(estimate),
         "sharding_stage": choice.sharding_level or None,
         "virtual_pp_degree": choice.layout.chunks,
         "sequence_parallel": choice.layout.sequence_parallel,
@@ -159,6 +166,11 @@ def _record(workload: "Workload", estimate: "Estimate", best: "Estimate", platea
         "step_seconds": cost.seconds,
         "wall_seconds": _wall_seconds(workload, estimate, plateaus) if plateaus else None,
     }
+
+
+def _schedule(estimate: "Estimate") -> str | None:
+    layout = estimate.choice.layout
+    return None if layout.pp == 1 else "zero_bubble" if layout.zero_bubble else "1F1B"
 
 
 def _wall_seconds(workload: "Workload", estimate: "Estimate", plateaus: _Plateaus) -> float:
@@ -193,7 +205,8 @@ def _table(config: PlanConfig, workload: "Workload", ranked: Sequence["Estimate"
     table = Table(*columns, box=None, pad_edge=False)
     for each in ranked[: config.top]:
         choice, layout, cost = each.choice, each.choice.layout, each.cost
-        degrees = layout.dp, layout.sharding, choice.sharding_level or "-", layout.pp, layout.chunks, layout.mp
+        data = layout.dp, layout.sharding, choice.sharding_level or "-", layout.ep
+        degrees = *data, layout.pp, layout.chunks, _schedule(each) or "-", layout.cp, layout.mp
         cells = [*map(str, degrees), "yes" if layout.sequence_parallel else "no", choice.granularity or "no"]
         cells.append(f"{layout.micro_batches} of {layout.micro_batch_size}")
         cells += map(gigabytes, (*dataclasses.astuple(each.memory), each.memory.total))

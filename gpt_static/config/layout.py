@@ -26,10 +26,14 @@ class Layout:
     chunks: int = 1
     """How many runs of layers each pipeline stage holds."""
     sequence_parallel: bool = False
+    cp: int = 1
+    ep: int = 1
+    """Of the replicas, how many hold one copy of the experts between them."""
+    zero_bubble: bool = False
 
     @property
     def workers(self) -> int:
-        return self.replicas * self.pp * self.mp
+        return self.replicas * self.pp * self.cp * self.mp
 
     @property
     def replicas(self) -> int:
@@ -38,8 +42,17 @@ class Layout:
 
     @property
     def stream_shares(self) -> int:
-        """Among how many workers the tokens of the residual stream are divided."""
+        """Among how many tensor-parallel workers the tokens of the residual stream are divided."""
         return self.mp if self.sequence_parallel else 1
+
+    @property
+    def expert_sharding(self) -> int:
+        """What `ep` leaves of the sharding degree. It takes those ranks first, as they lie closest together."""
+        return self.sharding // math.gcd(self.ep, self.sharding)
+
+    @property
+    def expert_dp(self) -> int:
+        return self.replicas // (self.ep * self.expert_sharding)
 
     @property
     def global_batch_size(self) -> int:
@@ -55,7 +68,8 @@ class Layout:
         return replace(self, micro_batches=size // (self.replicas * self.micro_batch_size))
 
     def __str__(self) -> str:
-        return f"dp{self.dp} x sharding{self.sharding} x pp{self.pp} x mp{self.mp}"
+        context, experts = f" x cp{self.cp}" * (self.cp > 1), f" with ep{self.ep}" * (self.ep > 1)
+        return f"dp{self.dp} x sharding{self.sharding} x pp{self.pp}{context} x mp{self.mp}{experts}"
 
 
 def choose_layout(
@@ -65,12 +79,13 @@ def choose_layout(
     sharding, pp, mp = parallel.sharding_degree, parallel.pp_degree, parallel.mp_degree
     _check_splits(model, seq_len, parallel)
     dp = _data_parallel_degree(parallel, workers)
-    if (count := dp * sharding * pp * mp) > MOST_WORKERS:
+    if (count := dp * sharding * parallel.replica_workers) > MOST_WORKERS:
         raise InputError(
-            f"The degrees (dp {dp} x sharding {sharding} x pp {pp} x mp {mp}) need {count:,} workers, but the limit "
+            f"The degrees ({_degrees(dp, parallel)}) need {count:,} workers, but the limit "
             f"is {MOST_WORKERS:,}. Lower --dp_degree or --sharding_degree."
         )
     micro, replicas = batch.micro_batch_size, dp * sharding
+    _check_experts(model, parallel.ep_degree, replicas)
     total = batch.global_batch_size or (DEFAULT_MICRO_BATCH_SIZE if micro == "auto" else micro) * replicas
     if micro == "auto":
         micro = 1  # Divides any batch. The planning layer, which knows about memory, raises it.
@@ -90,7 +105,10 @@ def choose_layout(
             f"--virtual_pp_degree needs each replica's {count} micro-batch(es) to be a multiple of --pp_degree {pp}. "
             f"Use --global_batch_size {_nearest(total, [total // step * step, (total // step + 1) * step])}."
         )
-    layout = Layout(dp, sharding, pp, mp, micro, count, chunks, parallel.sequence_parallel and mp > 1)
+    split, zero_bubble = parallel.sequence_parallel and mp > 1, parallel.pp_schedule == "zero_bubble" and pp > 1
+    layout = Layout(
+        dp, sharding, pp, mp, micro, count, chunks, split, parallel.cp_degree, parallel.ep_degree, zero_bubble
+    )
     _check_ramp(batch.schedule(total), layout)
     return layout
 
@@ -119,10 +137,19 @@ def _check_splits(model: ModelConfig, seq_len: int, parallel: ParallelOptions) -
         raise InputError(
             f"--mp_degree {mp} does not divide the model's {heads} {kind} heads. Use {_nearest(mp, divisors(heads))}."
         )
-    if parallel.sequence_parallel and seq_len % mp:
+    if seq_len % (cp := parallel.cp_degree):
         raise InputError(
-            f"--sequence_parallel needs --max_seq_len {seq_len} to be a multiple of --mp_degree {mp}. "
-            f"Use {max(mp, seq_len // mp * mp)}."
+            f"--cp_degree {cp} does not divide --max_seq_len {seq_len}. Use {_nearest(cp, divisors(seq_len))}."
+        )
+    if cp * mp > model.num_attention_heads:
+        raise InputError(
+            f"--cp_degree {cp} times --mp_degree {mp} is more than the model's {model.num_attention_heads} attention "
+            "heads, and each of those workers attends with heads of its own. Lower one."
+        )
+    if parallel.sequence_parallel and seq_len % (shares := mp * cp):
+        raise InputError(
+            f"--sequence_parallel needs --max_seq_len {seq_len} to be a multiple of --mp_degree {mp}"
+            f"{f' times --cp_degree {cp}' * (cp > 1)}. Use {max(shares, seq_len // shares * shares)}."
         )
     if beyond := [index for index in parallel.no_recompute_layers if index >= layers]:
         raise InputError(f"--no_recompute_layers has {beyond[0]}, but the model's layers run from 0 to {layers - 1}.")
@@ -135,20 +162,38 @@ def _check_splits(model: ModelConfig, seq_len: int, parallel: ParallelOptions) -
         )
 
 
+def _check_experts(model: ModelConfig, ep: int, replicas: int) -> None:
+    if ep > 1 and not model.experts:
+        raise InputError(f"--ep_degree is {ep}, but this {model.model_type} model has no experts. Drop it.")
+    if model.experts % ep:
+        fix = _nearest(ep, divisors(model.experts))
+        raise InputError(f"--ep_degree {ep} does not divide the model's {model.experts} experts. Use {fix}.")
+    if replicas % ep:
+        fix = _nearest(ep, divisors(math.gcd(replicas, model.experts)))
+        raise InputError(
+            f"--ep_degree {ep} does not divide the {replicas} data-parallel replica(s), which are --dp_degree times "
+            f"--sharding_degree. It adds no workers of its own. Use {fix}, or more replicas."
+        )
+
+
+def _degrees(dp: int, parallel: ParallelOptions) -> str:
+    context = f" x cp {parallel.cp_degree}" * (parallel.cp_degree > 1)
+    return f"dp {dp} x sharding {parallel.sharding_degree} x pp {parallel.pp_degree}{context} x mp {parallel.mp_degree}"
+
+
 def _data_parallel_degree(parallel: ParallelOptions, workers: int | None) -> int:
-    others = parallel.sharding_degree * parallel.pp_degree * parallel.mp_degree
+    others = parallel.sharding_degree * parallel.replica_workers
     if workers is None:
         return parallel.dp_degree or 1
     dp = parallel.dp_degree or max(1, workers // others)
     if dp * others == workers:
         return dp
-    degrees = f"sharding {parallel.sharding_degree} x pp {parallel.pp_degree} x mp {parallel.mp_degree}"
     counts = [dp * others] if parallel.dp_degree else [dp * others, (dp + 1) * others]
     fix = f"Start {_nearest(workers, counts)} workers"
     if workers % others == 0:
         fix += f", or use --dp_degree {workers // others}"
     raise InputError(
-        f"The degrees (dp {dp} x {degrees}) need {dp * others} workers, but there are {workers}. {fix}. "
+        f"The degrees ({_degrees(dp, parallel)}) need {dp * others} workers, but there are {workers}. {fix}. "
         "`gpt-static train` starts the right number by itself."
     )
 

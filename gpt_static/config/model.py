@@ -25,6 +25,7 @@ _TRAINING_ONLY = (
     "attention_probs_dropout_prob",
     "initializer_range",
     "embedding_initializer_range",
+    "router_aux_loss_coef",
 )
 
 
@@ -91,6 +92,16 @@ class ModelConfig(Extension):
     def block_passes(self) -> int:
         """How often a token goes through each block."""
         return 1
+
+    @property
+    def experts(self) -> int:
+        """Of each block that has any."""
+        return 0
+
+    @property
+    def active_experts(self) -> int:
+        """How many of them a token goes through."""
+        return 0
 
     @property
     def end_ids(self) -> tuple[int, ...]:

@@ -60,6 +60,11 @@ class PlanConfig:
         None, help="Every layout recomputes this much. By default, each chooses."
     )
     no_recompute_layers: tuple[int, ...] = option((), at_least=0, help="Every layout recomputes, but not these layers.")
+    cp_degree: int | None = option(None, at_least=1, help="Every layout has this one. By default, each chooses.")
+    ep_degree: int | None = option(None, at_least=1, help="Every layout has this one. By default, each chooses.")
+    pp_schedule: Literal["1F1B", "zero_bubble"] | None = option(
+        None, help="Every pipeline has this one. By default, each chooses."
+    )
     optimize_offload: bool = option(False, help="As in training.")
     overlap_comm: bool | None = option(None, help="As in training.")
     optimizer: str | None = option(None, help="As in training.")

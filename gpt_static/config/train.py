@@ -289,6 +289,13 @@ class ParallelOptions:
     virtual_pp_degree: int = option(
         1, at_least=1, help="Runs of layers that each stage holds. More make the pipeline idle less, and send more."
     )
+    pp_schedule: Literal["1F1B", "zero_bubble"] = option(
+        "1F1B", help="`zero_bubble` puts off the weights' gradients to where a stage would idle, and holds more memory."
+    )
+    cp_degree: int = option(1, at_least=1, help="Context-parallel workers, which each hold a slice of every sample.")
+    ep_degree: int = option(
+        1, at_least=1, help="Replicas that share out each layer's experts. It divides --dp_degree x --sharding_degree."
+    )
     sequence_parallel: bool = option(
         False, help="Tensor-parallel workers also split the tokens of the residual stream, which saves memory."
     )
@@ -318,6 +325,11 @@ class ParallelOptions:
             raise InputError(f"--use_sharding is false, but --sharding_degree is {self.sharding_degree}. Drop one.")
         if self.virtual_pp_degree > 1 and self.pp_degree == 1:
             raise InputError("--virtual_pp_degree interleaves the stages of a pipeline. Raise --pp_degree, or drop it.")
+
+    @property
+    def replica_workers(self) -> int:
+        """How many see the same samples."""
+        return self.pp_degree * self.cp_degree * self.mp_degree
 
     def overlaps(self, *, gpu: bool) -> bool:
         return not gpu if self.overlap_comm is None else self.overlap_comm

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from gpt_static.errors import InputError
 
 EVAL_ITERS, TEST_FACTOR = 10, 10
+_OF_A_REPLICA = ("mp_degree", "pp_degree", "cp_degree")
 _PER_DEVICE = 8
 _NEVER = 10**9
 
@@ -108,7 +109,7 @@ def _sharding(value: str, context: Context) -> Flags:
         flags["optimize_offload"] = True
     workers = context.setting and context.setting.workers
     if workers and not context.flag("sharding_degree") and context.flag("use_sharding") is not False:
-        flags["sharding_degree"] = max(1, workers // _product(context, "dp_degree", "mp_degree", "pp_degree"))
+        flags["sharding_degree"] = max(1, workers // _product(context, "dp_degree", *_OF_A_REPLICA))
     return flags
 
 
@@ -120,7 +121,7 @@ def _accumulation(value: int, context: Context) -> Flags:
         micro = context.key("per_device_train_batch_size") or _PER_DEVICE
     replicas = _product(context, "dp_degree", "sharding_degree")
     if workers := context.setting.workers:
-        replicas = max(1, workers // _product(context, "mp_degree", "pp_degree"))
+        replicas = max(1, workers // _product(context, *_OF_A_REPLICA))
     return {"global_batch_size": micro * value * replicas}
 
 
@@ -197,6 +198,7 @@ MAPPED = (
     Key("overwrite_output_dir", bool, None, "`--resume never`, which refuses to overwrite checkpoints", _overwrite),
     _count("tensor_parallel_degree", "mp_degree", "-1 is 1"),
     _count("pipeline_parallel_degree", "pp_degree", "-1 is 1"),
+    _count("context_parallel_degree", "cp_degree", "-1 is 1"),
     _count("sharding_parallel_degree", "sharding_degree", "With `sharding`, -1 is all replicas of a launcher"),
     _count("sharding_degree", "sharding_degree", "Likewise"),
     Key("sharding", str, None, "`stage2` is `--sharding_stage 2`, and `offload` is `--optimize_offload`", _sharding),
@@ -299,8 +301,9 @@ def _unsupported(kind: type, names: str, fix: str = "Drop it", off: tuple[Any, .
 
 
 UNSUPPORTED = (
-    *_unsupported(int, "sep_parallel_degree context_parallel_degree", "Drop it, or use sequence_parallel", (-1, 1)),
-    *_unsupported(bool, "use_expert_parallel autotuner_benchmark bf16_full_eval fp16_full_eval load_best_model_at_end"),
+    *_unsupported(int, "sep_parallel_degree", "Use context_parallel_degree", (-1, 1)),
+    *_unsupported(bool, "use_expert_parallel", "Use ep_degree"),
+    *_unsupported(bool, "autotuner_benchmark bf16_full_eval fp16_full_eval load_best_model_at_end"),
     *_unsupported(tuple, "amp_custom_black_list amp_custom_white_list label_names"),
     *_unsupported(int, "past_index", off=(-1,)),
     *_unsupported(int, "minimum_eval_times", "Set eval_steps"),

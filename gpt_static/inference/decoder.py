@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt_static.backend import ops
-from gpt_static.backend.collectives import Ring
+from gpt_static.backend.collectives import ALONE
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Graph, Value, Variable
 from gpt_static.backend.lowering import load_libraries, lower
@@ -28,7 +28,6 @@ from gpt_static.program.buckets import reading_type
 _Job = Literal["logits", "losses"]
 
 _MOST_LOGITS = 1 << 26
-_ALONE = Ring("model", 0, (0,), 0)
 
 
 class _Inputs:
@@ -108,14 +107,14 @@ class Decoder:
             inputs = _Inputs(graph)
             weights = {name: graph.variable(weight) for name, weight in self._weights.items()}
             past = CachedAttention(graph, self._cache, inputs.ids("position_ids"), self._device)
-            layers = Layers(weights, inputs, _ALONE, self._precision, self._device, past)
+            layers = Layers(weights, inputs, ALONE, self._precision, self._device, past)
             x = None
             for segment in (model.embedding, *model.blocks):
                 x, _ = segment.run(layers, x)
             # The head is the largest product, so it sees only the rows that are asked for.
             x, _ = model.head.run(layers, ops.embedding(x, inputs.ids("rows")))
             if job == "losses":
-                x = token_losses(x, graph.data("labels", [-1, 1], "int64"), self.config.vocab_size, _ALONE)
+                x = token_losses(x, graph.data("labels", [-1, 1], "int64"), self.config.vocab_size, ALONE)
             output = Variable(job, (1, x.shape[1]))
             self._memory.allocate([output])
             ops.store(ops.vary(graph.variable(output), axis=0), x)

@@ -1,7 +1,7 @@
 """What today's open models share: RMS norms, rotary positions, grouped-query attention and SwiGLU."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -79,10 +79,9 @@ class RotaryDecoder(Family):
         return Segment("embedding", (self._table(self._words),), forward)
 
     def block(self, index: int) -> Segment:
-        name, hidden, inner = f"{self.model_type}.layers.{index}", self.hidden_size, self.intermediate_size
+        name, hidden = f"{self.model_type}.layers.{index}", self.hidden_size
         queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
-        std = self.initializer_range
-        residual_std = std / math.sqrt(2 * self.num_hidden_layers * self.block_passes)
+        std, feed_forward = self.initializer_range, self.feed_forward(index, name)
         head_norms = "qk" if self.has_head_norms else ""
         weights = (
             Parameter.norm(f"{name}.input_layernorm", hidden),
@@ -90,19 +89,32 @@ class RotaryDecoder(Family):
             Parameter.column(f"{name}.self_attn.k_proj", hidden, keys, std),
             Parameter.column(f"{name}.self_attn.v_proj", hidden, keys, std),
             *(Parameter.norm(f"{name}.self_attn.{part}_norm", self.head_size, per_head=True) for part in head_norms),
-            Parameter.row(f"{name}.self_attn.o_proj", queries, hidden, residual_std),
+            Parameter.row(f"{name}.self_attn.o_proj", queries, hidden, self._residual_std),
             Parameter.norm(f"{name}.post_attention_layernorm", hidden),
-            Parameter.column(f"{name}.mlp.gate_proj", hidden, inner, std),
-            Parameter.column(f"{name}.mlp.up_proj", hidden, inner, std),
-            Parameter.row(f"{name}.mlp.down_proj", inner, hidden, residual_std),
+            *feed_forward.parameters,
         )
         biased = tuple(f".{part}_proj.weight" for part in self.biased)
         biases = tuple(weight.bias() for weight in weights if weight.name.endswith(biased))
-        joined = (
-            tuple(f"{name}.self_attn.{part}_proj" for part in "qkv"),
-            (f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"),
-        )
-        return Segment(name, weights + biases, partial(self._layer, name), joined=joined)
+        joined = (tuple(f"{name}.self_attn.{part}_proj" for part in "qkv"), *feed_forward.joined)
+        return Segment(name, weights + biases, partial(self._layer, name, feed_forward), feed_forward.losses, joined)
+
+    def feed_forward(self, index: int, block: str) -> Segment:
+        """The second branch of a block, from its normalized input on."""
+        names = gate, up, down = [f"{block}.mlp.{part}_proj" for part in ("gate", "up", "down")]
+
+        def forward(net: "Layers", x: "Value") -> "Value":
+            return net.row(net.swiglu(*net.columns(x, gate, up)), down)
+
+        return Segment(block, self._gated(names, self.intermediate_size), forward, joined=((gate, up),))
+
+    def _gated(self, names: Sequence[str], inner: int) -> tuple[Parameter, ...]:
+        """The gate, up and down matrices."""
+        columns = (Parameter.column(name, self.hidden_size, inner, self.initializer_range) for name in names[:2])
+        return *columns, Parameter.row(names[2], inner, self.hidden_size, self._residual_std)
+
+    @property
+    def _residual_std(self) -> float:
+        return self.initializer_range / math.sqrt(2 * self.num_hidden_layers * self.block_passes)
 
     def head(self) -> Segment:
         norm, table = f"{self.model_type}.norm", self._words if self.tie_word_embeddings else _OWN_HEAD
@@ -118,12 +130,14 @@ class RotaryDecoder(Family):
         kept = 3 * queries + 2 * keys + 3 * self.intermediate_size + (queries + keys) * self.has_head_norms
         return Footprint(kept, passing=3 * self.intermediate_size)
 
-    def _layer(self, name: str, net: "Layers", x: "Value") -> "Value":
+    def _layer(self, name: str, feed_forward: Segment, net: "Layers", x: "Value") -> "Value":
         for turn in range(self.block_passes):
-            x = self._pass(name, f"{name}.pass{turn}", net, x)
-        return x
+            x = self._attention(name, site := f"{name}.pass{turn}", net, x)
+            h, terms = feed_forward.run(net, net.rms_norm(x, f"{name}.post_attention_layernorm", self.layer_norm_eps))
+            x = net.add(x, net.dropout(h, f"{site}.dropout2", self.hidden_dropout_prob))
+        return x, *terms.values()
 
-    def _pass(self, name: str, site: str, net: "Layers", x: "Value") -> "Value":
+    def _attention(self, name: str, site: str, net: "Layers", x: "Value") -> "Value":
         epsilon, dropout = self.layer_norm_eps, self.attention_probs_dropout_prob
         h = net.rms_norm(x, f"{name}.input_layernorm", epsilon)
         q, k, v = net.columns(h, *(f"{name}.self_attn.{part}_proj" for part in "qkv"))
@@ -132,12 +146,7 @@ class RotaryDecoder(Family):
             k = net.head_norm(k, f"{name}.self_attn.k_norm", epsilon)
         h = net.rotary_attention(q, k, v, site, self.head_size, dropout, self.rope_theta, self.rope_scaling)
         h = net.row(h, f"{name}.self_attn.o_proj")
-        x = net.add(x, net.dropout(h, f"{site}.dropout1", self.hidden_dropout_prob))
-
-        h = net.rms_norm(x, f"{name}.post_attention_layernorm", epsilon)
-        h = net.swiglu(*net.columns(h, f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"))
-        h = net.row(h, f"{name}.mlp.down_proj")
-        return net.add(x, net.dropout(h, f"{site}.dropout2", self.hidden_dropout_prob))
+        return net.add(x, net.dropout(h, f"{site}.dropout1", self.hidden_dropout_prob))
 
     @property
     def _words(self) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Self
@@ -27,7 +27,7 @@ class Parameter:
     name: str
     shape: tuple[int, ...]
     """The global shape, whatever the layout."""
-    role: Literal["embedding", "linear", "norm"]
+    role: Literal["embedding", "linear", "norm", "router"]
     """It decides the type that a segment gets it in under AMP: see `Precision.of_weight`."""
     mean: float = 0.0
     std: float = 0.0
@@ -40,6 +40,8 @@ class Parameter:
     """Each rank applies its copy to other features, so the gradient is summed over the tensor-parallel ring."""
     interleaved: tuple[int, int] | None = None
     """(count, run): it holds `count` logical matrices, which take turns along its last axis, `run` columns each."""
+    expert: int | None = None
+    """Which of its block's experts it belongs to. Expert parallelism gives each worker a run of them."""
 
     @classmethod
     def column(cls, layer: str, inputs: int, outputs: int, std: float) -> Self:
@@ -109,6 +111,10 @@ class Segment:
     joined: tuple[tuple[str, ...], ...] = ()
     """The names that each `Layers.columns` takes. In training, their weights then make one matrix and one product."""
 
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(parameter.expert is not None for parameter in self.parameters)
+
     def run(self, net: "Layers", x: "Value") -> tuple["Value", dict[str, "Value"]]:
         result = self.forward(net, x)
         y, *terms = result if isinstance(result, tuple) else (result,)
@@ -125,6 +131,8 @@ class Footprint:
     """For the backward pass."""
     passing: int
     """The most that the backward pass holds besides."""
+    routed: int = 0
+    """What is kept of the rows that go to experts and back, which every tensor-parallel rank has whole."""
 
 
 @dataclass(frozen=True)
@@ -178,10 +186,18 @@ class Model:
     def tied(self) -> frozenset[Parameter]:
         return frozenset(self.embedding.parameters) & frozenset(self.head.parameters)
 
+    @property
+    def active_size(self) -> int:
+        """The parameters without the experts that a token passes by."""
+        return self.active(self.parameters.values())
+
+    def active(self, parameters: Iterable[Parameter]) -> int:
+        return sum(each.size for each in parameters if each.expert is None or each.expert < self.config.active_experts)
+
     def token_flops(self, seq_len: int) -> int:
         """Of the matrix products that train on one token. Masked attention scores and recomputation do not count."""
         config = self.config
-        matrices = sum(each.size for block in self.blocks for each in block.parameters if each.hidden_matrix)
+        matrices = self.active(each for block in self.blocks for each in block.parameters if each.hidden_matrix)
         attention = len(self.blocks) * seq_len * config.num_attention_heads * config.head_size
         return 6 * (config.block_passes * (matrices + attention) + config.vocab_size * config.hidden_size)
 

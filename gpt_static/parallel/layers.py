@@ -1,19 +1,23 @@
 """The layers that models are written in. They hide collectives, precision and dropout seeds.
 
 Activations are [tokens, features], where tokens is the micro-batch's samples times their length. With sequence
-parallelism, each rank of the model ring has only its share of the residual stream's tokens.
+parallelism, each rank of the model ring has only its share of the residual stream's tokens. With context parallelism, a
+sample's length is that of this worker's slice, everywhere but inside attention.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from gpt_static.backend import collectives, document_ops, layer_ops, ops
-from gpt_static.backend.collectives import Ring
+from gpt_static.backend import collectives, document_ops, layer_ops, ops, routing_ops
+from gpt_static.backend.backward import Composite
+from gpt_static.backend.collectives import ALONE, Ring
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Value, dtype_of
 from gpt_static.config.rope import Plain, RopeScaling
+from gpt_static.parallel import context_exchange
+from gpt_static.parallel.dispatch import Dispatch
 from gpt_static.parallel.strategy import Precision
 
 
@@ -24,7 +28,7 @@ class Inputs(Protocol):
     """-1 where there is one sample, whose length changes from run to run. The number of tokens is then -1 too."""
 
     def ids(self, name: str) -> Value:
-        """`tokens` or `position_ids`, as [tokens]."""
+        """`tokens` or `position_ids`, as [tokens]. Training has `loss_mask` too, and unsliced `whole_positions`."""
 
     def seed(self, site: str, *, per_shard: bool, flash: bool = False) -> Value | None:
         """The seed of a dropout site, or None where dropout is off. `per_shard`: it differs across the model ring."""
@@ -52,6 +56,11 @@ class Layers:
     """What is the same in every segment, and so is made once for a micro-batch."""
     documents: bool = False
     """Whether each sample has its own positions, and attention stops where they start again at 0."""
+    context: Ring = ALONE
+    expert_ring: Ring = ALONE
+    composites: list[Composite] = field(default_factory=list)
+    loads: list[Value] = field(default_factory=list)
+    """For each call of `experts`: how many of this worker's trained tokens chose each."""
 
     def words(self, name: str) -> Value:
         """Embed the tokens. Each rank has some rows of the table."""
@@ -109,6 +118,29 @@ class Layers:
         partial = ops.matmul(x, self.weights[f"{name}.weight"])
         return self._biased(self._sum(partial), name)
 
+    def experts(
+        self, x: Value, router: str, experts: Sequence[Sequence[str]], active: int, *, normalize: bool, balance: float
+    ) -> tuple[Value, Value | None]:
+        """Each token through the `active` that the router finds likeliest, weighted by their probabilities.
+
+        An expert is its gate, up and down layer. With `normalize`, a token's weights add up to 1. The second result is
+        each token's term of the balance loss, times `balance`; there is none in inference.
+        """
+        logits = ops.matmul(ops.cast(x, "float32"), self.weights[f"{router}.weight"])
+        probabilities, chosen, weights = routing_ops.route(logits, active, normalize=normalize)
+        term = None if self.past else self._imbalance(probabilities, chosen, balance)
+        chosen = collectives.all_gather(chosen, self.ring) if self.sequence_parallel else chosen
+        dispatch = Dispatch(chosen, len(experts), self.expert_ring, self.composites, has_spares=not self.past)
+        results = []
+        for index, rows in dispatch.to_experts(self._spread(x)).items():
+            gate, up, down = (self.weights[f"{name}.weight"] for name in experts[index])
+            if (joined := ops.unsplit([gate, up])) is None:
+                hidden = self.swiglu(ops.matmul(rows, gate), ops.matmul(rows, up))
+            else:
+                hidden = layer_ops.swiglu_of_halves(ops.matmul(rows, joined))
+            results.append(ops.matmul(hidden, down))
+        return self._sum(routing_ops.mix(dispatch.from_experts(results), self._spread(weights))), term
+
     def logits(self, x: Value, name: str) -> Value:
         """Score this rank's rows of an embedding table."""
         table = ops.cast(self.weights[f"{name}.weight"], self.precision.compute)
@@ -119,8 +151,9 @@ class Layers:
         tokens, heads = qkv.shape[0], qkv.shape[1] // (3 * head_size)
         packed = ops.reshape(qkv, [tokens // self.inputs.seq_len, self.inputs.seq_len, heads, 3 * head_size])
         q, k, v = ops.split(packed, [head_size] * 3, axis=3)
+        q, k, v = context_exchange.to_heads(q, k, v, self.context)
         mixed = self._attend(ops.scale(q, query_scale), k, v, site, dropout)
-        return ops.reshape(mixed, [tokens, heads * head_size])
+        return ops.reshape(context_exchange.to_slices(mixed, heads, self.context), [tokens, heads * head_size])
 
     def rotary_attention(
         self,
@@ -140,13 +173,16 @@ class Layers:
             q, k, v = (ops.reshape(x, [samples, seq, x.shape[1] // head_size, head_size]) for x in (q, k, v))
         else:
             q, k, v = ops.split(ops.reshape(joined, [samples, seq, sum(heads), head_size]), heads, 2)
+        q, k, v = context_exchange.to_heads(q, k, v, self.context)
         angles = self._angles(head_size, theta, scaling or Plain(), dtype_of(q))
         if self.device.has_layer_kernels:
             q, k = layer_ops.rotate(q, k, angles, self._sample_positions() if self.documents else None)
         else:
             quarter = self._once(("quarter turn", head_size), lambda: layer_ops.quarter_turn(head_size))
             q, k = (layer_ops.plain_rotate(x, angles, quarter) for x in (q, k))
-        return ops.reshape(self._attend(q, k, v, site, dropout), shape)
+        return ops.reshape(
+            context_exchange.to_slices(self._attend(q, k, v, site, dropout), heads[0], self.context), shape
+        )
 
     def dropout(self, x: Value, site: str, probability: float) -> Value:
         seed = self.inputs.seed(site, per_shard=self.sequence_parallel) if probability else None
@@ -172,20 +208,36 @@ class Layers:
         with self.around_attention():
             return (ops.flash_attention if flash else ops.plain_attention)(q, k, v, rate, seed, mask)
 
+    def _imbalance(self, probabilities: Value, chosen: Value, weight: float) -> Value:
+        """A token's probabilities, each times the share of its sample's trained tokens that chose that expert."""
+        (tokens, experts), seq = probabilities.shape, self.inputs.seq_len
+        trained = ops.reshape(ops.cast(self.inputs.ids("loss_mask"), "float32"), [-1, 1, seq])
+        picks = routing_ops.picks(chosen, experts)
+        picks = collectives.all_gather(picks, self.ring) if self.sequence_parallel else picks
+        counts = ops.reshape(ops.matmul(trained, ops.reshape(picks, [-1, seq, experts])), [-1, experts])
+        self.loads.append(ops.sum_rows(counts))
+        shares = routing_ops.shares(collectives.all_reduce(counts, self.context), chosen.shape[1], seq)
+        if self.sequence_parallel:
+            shares = ops.split(shares, [tokens] * self.ring.size, 0)[self.ring.rank]
+        return ops.scale(ops.sum_features(ops.multiply(probabilities, shares)), weight * experts)
+
     def _document_ends(self) -> Value:
         return self._once("document ends", lambda: document_ops.ends(self._sample_positions()))
 
     def _sample_positions(self) -> Value:
-        flat = self.inputs.ids("position_ids")
-        return ops.reshape(flat, [flat.shape[0] // self.inputs.seq_len, self.inputs.seq_len])
+        flat, seq = self._whole_positions(), self.inputs.seq_len * self.context.size
+        return ops.reshape(flat, [flat.shape[0] // seq, seq])
+
+    def _whole_positions(self) -> Value:
+        return self.inputs.ids("whole_positions" if self.context.size > 1 else "position_ids")
 
     def _angles(self, head_size: int, theta: float, scaling: RopeScaling, dtype: str) -> Any:
-        frequencies, seq = scaling.frequencies(head_size, theta), self.inputs.seq_len
+        frequencies, seq = scaling.frequencies(head_size, theta), self.inputs.seq_len * self.context.size
 
         def make() -> layer_ops.Angles:
             if self.documents:  # The fused op takes one table, and looks each token's position up in it.
                 positions = document_ops.places(seq) if self.device.has_layer_kernels else self._sample_positions()
-            elif (positions := self.inputs.ids("position_ids")).shape[0] > seq:  # All samples have the same.
+            elif (positions := self._whole_positions()).shape[0] > seq:  # All samples have the same.
                 positions = ops.split(positions, [seq, positions.shape[0] - seq], 0)[0]
             return layer_ops.angles(positions, frequencies, scaling.gain, dtype)
 

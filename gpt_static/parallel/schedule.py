@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
+WEIGHTS = "weights"
+"""The gradients of a chunk's matrices, where its backward job makes only what the chunk before it waits for."""
 
 
 class Task(NamedTuple):
@@ -31,8 +33,12 @@ def receive_job(direction: str) -> str:
     return f"receive_{direction}"
 
 
-def training_schedule(stages: int, micro_batches: int, chunks: int = 1) -> list[list[Task]]:
-    """1F1B: a stage runs ahead only until the last stage is busy, which bounds the activations that it holds."""
+def training_schedule(stages: int, micro_batches: int, chunks: int = 1, zero_bubble: bool = False) -> list[list[Task]]:
+    """1F1B: a stage runs ahead only until the last stage is busy, which bounds the activations that it holds.
+
+    With `zero_bubble`, a stage's weight jobs lag by one micro-batch for each stage before it. The gradients then reach
+    the first stage sooner, and the later stages catch up while it finishes. This is ZB-H1 of Qi and others, 2024.
+    """
     forward = _forward_order(stages, micro_batches, chunks)
     backward = [Task(BACKWARD, task.micro_batch, chunks - 1 - task.chunk) for task in forward]
     orders = []
@@ -42,8 +48,12 @@ def training_schedule(stages: int, micro_batches: int, chunks: int = 1) -> list[
         for index, task in enumerate(backward):
             pair = [*forward[ahead + index : ahead + index + 1], task]
             ticks += [pair] if chunks > 1 else [[each] for each in pair]
+            ticks += [[backward[index - stage]._replace(job=WEIGHTS)]] if zero_bubble and index >= stage else []
+        ticks += [[task._replace(job=WEIGHTS)] for task in backward[-stage:]] if zero_bubble and stage else []
         orders.append(ticks)
-    return _with_transfers(orders, chunks)
+    first, *others = _with_transfers(orders, chunks)
+    # Nothing waits for the model's first chunk, so its backward job stays whole, and takes two ticks.
+    return [[task for task in first if task.job != WEIGHTS or task.chunk], *others]
 
 
 def evaluation_schedule(stages: int, micro_batches: int, chunks: int = 1) -> list[list[Task]]:
@@ -53,6 +63,14 @@ def evaluation_schedule(stages: int, micro_batches: int, chunks: int = 1) -> lis
 def most_waiting(stage: int, stages: int, micro_batches: int, chunks: int) -> int:
     """How many forward jobs of a stage can be waiting for their backward job."""
     return min(_lead(stage, stages, chunks) + 1, chunks * micro_batches)
+
+
+def idle_share(stages: int, micro_batches: int, chunks: int, zero_bubble: bool) -> float:
+    """Of a step, if a forward job and each half of a backward job take one unit of time, and transfers none."""
+    idle = 3 * (stages - 1)
+    if zero_bubble:  # Interleaved stages exchange only after both a forward and a backward job.
+        idle = stages - 1 + max(0, stages - micro_batches) if chunks == 1 else 2 * (stages - 1)
+    return idle / (3 * chunks * micro_batches + idle)
 
 
 def _lead(stage: int, stages: int, chunks: int) -> int:
@@ -83,6 +101,8 @@ def _with_transfers(orders: Sequence[Sequence[Sequence[Task]]], chunks: int) -> 
     done: set[tuple[int, Task]] = set()
 
     def source(stage: int, task: Task) -> tuple[int, Task] | None:
+        if task.job == WEIGHTS:
+            return None
         chunk, sender = divmod(task.chunk * len(orders) + stage + (-1 if task.job == FORWARD else 1), len(orders))
         return (sender, task._replace(chunk=chunk)) if 0 <= chunk < chunks else None
 

@@ -11,10 +11,12 @@ from gpt_static.config.layout import Layout
 from gpt_static.config.train import DeviceOptions, ParallelOptions
 from gpt_static.errors import InputError
 
+_AXES = ("dp", "sharding", "pp", "mp", "cp", "ep")
+
 
 @dataclass(frozen=True)
 class Precision:
-    """The types of a step. Norm weights, the loss, gradient sums and optimizer state are always fp32."""
+    """The types of a step. Norm weights, routing, the loss, gradient sums and optimizer state are always fp32."""
 
     compute: str = "float32"
     """Matrix products and attention."""
@@ -23,7 +25,9 @@ class Precision:
 
     def of_weight(self, role: str, *, in_head: bool) -> str:
         """The type in which a segment reads a parameter. The head multiplies by its table."""
-        return "float32" if role == "norm" else self.compute if role == "linear" or in_head else self.storage
+        if role in ("norm", "router"):
+            return "float32"
+        return self.compute if role == "linear" or in_head else self.storage
 
     def __str__(self) -> str:
         return self.compute if self.compute == "float32" else f"{self.compute} O{1 + (self.storage != 'float32')}"
@@ -39,14 +43,16 @@ class Strategy:
     overlap: bool = False
     granularity: str = "full"
     kept_layers: frozenset[int] = frozenset()
-    """Those that are never recomputed. Fleet's strategy has no field for these five."""
+    """Those that are never recomputed."""
+    zero_bubble: bool = False
+    """Fleet's strategy has no field for these six."""
 
     @cached_property
     def layout(self) -> Layout:
         degrees, pipeline = self.fleet.hybrid_configs, self.fleet.pipeline_configs
-        dp, sharding, pp, mp = (degrees[f"{axis}_degree"] for axis in ("dp", "sharding", "pp", "mp"))
+        dp, sharding, pp, mp, cp, ep = (degrees[f"{axis}_degree"] for axis in _AXES)
         batch = pipeline["micro_batch_size"], pipeline["accumulate_steps"]
-        return Layout(dp, sharding, pp, mp, *batch, self.chunks, self.sequence_parallel)
+        return Layout(dp, sharding, pp, mp, *batch, self.chunks, self.sequence_parallel, cp, ep, self.zero_bubble)
 
     @property
     def sharding_level(self) -> int:
@@ -75,6 +81,7 @@ class Strategy:
         parts = [str(layout), str(self.precision)]
         parts += [f"sharding stage {self.sharding_level}"] if self.sharding_level else []
         parts += [f"{self.chunks} interleaved chunks a stage"] if self.chunks > 1 else []
+        parts += ["zero bubble"] if self.zero_bubble else []
         parts += ["sequence parallel"] if self.sequence_parallel else []
         parts += (
             ["recompute" + ("" if self.granularity == "full" else f" {self.granularity}")] if self.recompute else []
@@ -86,12 +93,7 @@ class Strategy:
 
 def make_strategy(layout: Layout, parallel: ParallelOptions, hardware: DeviceOptions, device: Device) -> Strategy:
     strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {
-        "dp_degree": layout.dp,
-        "sharding_degree": layout.sharding,
-        "pp_degree": layout.pp,
-        "mp_degree": layout.mp,
-    }
+    strategy.hybrid_configs = {f"{axis}_degree": getattr(layout, axis) for axis in _AXES}
     strategy.pipeline = layout.pp > 1
     strategy.pipeline_configs = {"micro_batch_size": layout.micro_batch_size, "accumulate_steps": layout.micro_batches}
     strategy.sharding = layout.sharding > 1
@@ -114,6 +116,6 @@ def make_strategy(layout: Layout, parallel: ParallelOptions, hardware: DeviceOpt
             "use_pure_fp16": hardware.amp_level == "O2" and half == "float16",
             "use_pure_bf16": hardware.amp_level == "O2" and half == "bfloat16",
         }
-    overlap = parallel.overlaps(gpu=device.kind != "cpu") and layout.replicas * layout.pp > 1
+    overlap = parallel.overlaps(gpu=device.kind != "cpu") and layout.workers > layout.mp
     recomputing = parallel.recompute_granularity, frozenset(parallel.no_recompute_layers)
-    return Strategy(strategy, layout.chunks, layout.sequence_parallel, overlap, *recomputing)
+    return Strategy(strategy, layout.chunks, layout.sequence_parallel, overlap, *recomputing, layout.zero_bubble)

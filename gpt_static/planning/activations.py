@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gpt_static.model.head_runs import run_lengths
+from gpt_static.parallel.heads import hand_sizes
 from gpt_static.parallel.schedule import most_waiting
 from gpt_static.planning.workload import Choice, Stage, Workload
 
@@ -21,7 +22,7 @@ class Activations:
     @property
     def kept(self) -> int:
         """When the most waits for its backward pass."""
-        return self._most_waiting(self._recomputed_layer) + self._document_masks
+        return self._most_waiting(self._recomputed_layer) + self._document_masks + self._put_off
 
     @property
     def least_kept(self) -> int:
@@ -37,7 +38,8 @@ class Activations:
         scores = 0 if work.flash else 2 * 4 * self._scores
         again = self._layer if self.choice.granularity == "full" else self._layer - self._recomputed_layer
         block = again * any(self.choice.recomputed(stage)) + 2 * self._whole_stream + max(passing, scores)
-        block += self._weight_copies(stage.block)
+        block += self._weight_copies(self._sharded_block)
+        block += self._tokens * work.model.footprint.routed * work.compute_bytes * (1 + (self.choice.layout.ep > 1))
         # Without the CPU's fusions, the lookup's gradient is a whole table before it is added.
         table = max(self._weight_copies(stage.words), 4 * stage.words * (not work.fused))
         return max(block, table if stage.index == 0 else 0)
@@ -48,8 +50,9 @@ class Activations:
         work, stage, level = self.workload, self.stage, self.choice.sharding_level
         if not work.overlaps:
             return 0
-        largest = max(stage.block, stage.words)
-        weights, gradients = largest * work.compute_bytes * (level == 3), 4 * (largest + stage.block) * (level >= 2)
+        block = self._sharded_block
+        largest = max(block, stage.words)
+        weights, gradients = largest * work.compute_bytes * (level == 3), 4 * (largest + block) * (level >= 2)
         return weights + gradients + 2 * self._stream * (self.choice.layout.pp > 1)
 
     @property
@@ -89,7 +92,22 @@ class Activations:
 
     @property
     def _tokens(self) -> int:
-        return self.choice.layout.micro_batch_size * self.workload.seq_len
+        return self.choice.layout.micro_batch_size * self.workload.seq_len // self.choice.layout.cp
+
+    @property
+    def _sharded_block(self) -> int:
+        layout = self.choice.layout
+        return self.stage.block - self.stage.experts.block * (layout.expert_sharding == 1 < layout.sharding)
+
+    @property
+    def _put_off(self) -> int:
+        """What waits for the weights' jobs. A layer's inputs and output gradients are about as much as it keeps."""
+        layout, stage = self.choice.layout, self.stage
+        if not layout.zero_bubble or (stage.index == 0 and layout.chunks == 1):
+            return 0
+        spare = layout.chunks * layout.micro_batches
+        spare -= most_waiting(stage.index, layout.pp, layout.micro_batches, layout.chunks)
+        return (min(stage.index, spare) + (self.choice.granularity == "full")) * max(stage.lengths) * self._layer
 
     @property
     def _stream(self) -> int:
@@ -123,7 +141,7 @@ class Activations:
         if not work.documents or work.flash:
             return 0
         waiting = most_waiting(self.stage.index, layout.pp, layout.micro_batches, layout.chunks)
-        return min(waiting, layout.micro_batches) * 4 * self._tokens * work.seq_len
+        return min(waiting, layout.micro_batches) * 4 * layout.micro_batch_size * work.seq_len**2
 
     @property
     def _layer(self) -> int:
@@ -151,10 +169,18 @@ class Activations:
     def _without_scores(self, width: int) -> int:
         """One pass through a block, with `width` elements a token that tensor parallelism divides."""
         work, config = self.workload, self.workload.model.config
-        divided = width // self.choice.layout.mp
+        divided = width // self.choice.layout.mp + work.model.footprint.routed + self._repeated_heads
         normed = 2 * config.hidden_size // self.choice.layout.stream_shares
         masks = normed * (config.hidden_dropout_prob > 0)
         return 2 * self._stream + self._tokens * ((normed + divided) * work.compute_bytes + masks)
+
+    @property
+    def _repeated_heads(self) -> int:
+        """The elements a token that context parallelism adds, where its ranks do not divide the heads."""
+        config, layout = self.workload.model.config, self.choice.layout
+        heads, kv_heads = config.num_attention_heads // layout.mp, config.kv_heads // layout.mp
+        queries, keys = hand_sizes(heads, kv_heads, layout.cp)
+        return 2 * (layout.cp * (queries + keys) - heads - kv_heads) * config.head_size
 
     @property
     def _block(self) -> int:

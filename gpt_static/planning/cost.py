@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from gpt_static.config.layout import Layout
+from gpt_static.parallel.heads import hand_sizes
+from gpt_static.parallel.schedule import idle_share
 from gpt_static.planning.memory import offloaded_bytes
 from gpt_static.planning.workload import Choice, Stage, Workload
 
@@ -32,8 +34,8 @@ class _Flow:
 
 def step_cost(workload: Workload, choice: Choice) -> Cost:
     layout, rates = choice.layout, workload.rates
-    bubble = (layout.pp - 1) / (layout.chunks * layout.micro_batches + layout.pp - 1)
-    tokens = layout.micro_batch_size * workload.seq_len + rates.half_speed_tokens
+    bubble = idle_share(layout.pp, layout.micro_batches, layout.chunks, layout.zero_bubble)
+    tokens = layout.micro_batch_size * workload.seq_len // layout.cp + rates.half_speed_tokens
     traffic, seconds = 0.0, 0.0
     for stage in workload.distinct_stages(choice):
         flows = _traffic(workload, choice, stage)
@@ -52,7 +54,7 @@ def _token_flops(workload: Workload, choice: Choice, stage: Stage) -> float:
     config, mp = workload.model.config, choice.layout.mp
     core = workload.seq_len * config.num_attention_heads * config.head_size / mp
     projections = config.hidden_size * (config.num_attention_heads + 2 * config.kv_heads) * config.head_size / mp
-    layer = stage.blocks / stage.layers + core
+    layer = stage.experts.active / stage.layers + core
     again = {None: 0, "core_attn": core, "full_attn": core + projections, "full": layer}[choice.granularity]
     body = 6 * stage.layers * layer + 2 * sum(choice.recomputed(stage)) * again
     return config.block_passes * body + 6 * stage.words * stage.is_last
@@ -60,7 +62,8 @@ def _token_flops(workload: Workload, choice: Choice, stage: Stage) -> float:
 
 def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[_Flow]:
     layout = choice.layout
-    stream = layout.micro_batches * layout.micro_batch_size * workload.seq_len * workload.model.config.hidden_size
+    tokens = layout.micro_batches * layout.micro_batch_size * workload.seq_len // layout.cp
+    stream, experts = tokens * workload.model.config.hidden_size, stage.experts.blocks
     is_first = stage.index == 0
     # Short of full recompute, sequence parallelism gathers two inputs again in backward: the traffic of one all-reduce.
     repeated = sum(choice.recomputed(stage)) * (choice.granularity == "full")
@@ -69,8 +72,9 @@ def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[_Flow]:
     model = 2 * _others(layout.mp) * reductions * stream * workload.compute_bytes
     pipe = (2 * layout.chunks - is_first - stage.is_last) * stream * workload.storage_bytes / layout.stream_shares
     tied = 4 * stage.words / layout.sharding * (layout.pp > 1 and bool(workload.model.tied))
-    data = 2 * _others(layout.dp) * 4 * (stage.matrices + stage.vectors) / layout.sharding
-    inner = layout.mp * layout.sharding
+    data = 2 * _others(layout.dp * layout.cp) * 4 * (stage.matrices - experts + stage.vectors) / layout.sharding
+    data += 2 * _others(layout.expert_dp * layout.cp) * 4 * experts / layout.expert_sharding
+    inner = layout.mp * layout.cp * layout.sharding
     sharding = _sharding_traffic(workload, layout, choice.sharding_level, stage)
     last_backward = 2 / 3 / layout.micro_batches
     return [
@@ -78,9 +82,25 @@ def _traffic(workload: Workload, choice: Choice, stage: Stage) -> list[_Flow]:
         _Flow(sharding, inner, 1 if choice.sharding_level >= 2 else last_backward),
         _Flow(pipe, inner * layout.pp, 1),
         _Flow(tied, inner * layout.pp, 0),
-        _Flow(data, layout.workers, last_backward),
+        _Flow(data, layout.workers if layout.dp > 1 else layout.mp * layout.cp, last_backward),
+        *_exchanges(workload, choice, stage, tokens * workload.compute_bytes),
         *_transform_traffic(workload, layout, stage),
     ]
+
+
+def _exchanges(workload: Workload, choice: Choice, stage: Stage, size: int) -> list[_Flow]:
+    """The all-to-alls, with evenly loaded experts. `size` is the bytes of one feature of a step's tokens."""
+    layout, config, again = choice.layout, workload.model.config, sum(choice.recomputed(stage)) / stage.layers
+    queries, keys = hand_sizes(config.num_attention_heads // layout.mp, config.kv_heads // layout.mp, layout.cp)
+    heads = 4 * (queries + keys) + again * {"full": 2 * (queries + keys), "full_attn": queries + 2 * keys}.get(
+        choice.granularity or "", 0
+    )
+    context = (layout.cp - 1) * heads * config.head_size * stage.layers * config.block_passes
+    trips = (4 + 2 * again * (choice.granularity == "full")) * stage.experts.layers
+    experts = _others(layout.ep) * trips * config.active_experts * config.hidden_size
+    inner = layout.mp * layout.cp
+    span = inner * layout.ep * (1 if layout.expert_dp == layout.dp else layout.pp * layout.expert_sharding)
+    return [_Flow(context * size, inner, 0), _Flow(experts * size, span, 0)]
 
 
 def _transform_traffic(workload: Workload, layout: Layout, stage: Stage) -> list[_Flow]:
@@ -92,7 +112,7 @@ def _transform_traffic(workload: Workload, layout: Layout, stage: Stage) -> list
     return [
         _Flow(_others(layout.mp) * 2 * 4 * own.exchanged, layout.mp, 0),
         _Flow(_others(layout.sharding) * both_ways, layout.mp * layout.sharding, 0),
-        _Flow(_others(layout.dp) * both_ways / layout.sharding, layout.workers, 0),
+        _Flow(_others(layout.dp * layout.cp) * both_ways / layout.sharding, layout.workers, 0),
     ]
 
 
@@ -100,7 +120,9 @@ def _sharding_traffic(workload: Workload, layout: Layout, level: int, stage: Sta
     scattered = 4 * (layout.micro_batches if level >= 2 else 1)
     gathered = 2 * layout.micro_batches * workload.compute_bytes if level == 3 else workload.storage_bytes
     vectors = stage.vectors * (4 + workload.storage_bytes)
-    return _others(layout.sharding) * (stage.matrices * (scattered + gathered) + vectors)
+    experts = stage.experts.blocks * (scattered + gathered)
+    dense = stage.matrices * (scattered + gathered) - experts + vectors
+    return _others(layout.sharding) * dense + _others(layout.expert_sharding) * experts
 
 
 def _others(size: int) -> float:

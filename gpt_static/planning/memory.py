@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gpt_static.config.layout import Layout
 from gpt_static.planning.activations import Activations
 from gpt_static.planning.workload import Choice, Stage, Workload
 
@@ -44,18 +45,19 @@ def peak_memory(workload: Workload, choice: Choice) -> MemoryEstimate:
 
 def stage_memory(workload: Workload, choice: Choice, stage: Stage) -> MemoryEstimate:
     layout, level = choice.layout, choice.sharding_level
-    matrices, shards = stage.matrices, layout.sharding
+    matrices, experts = stage.matrices, stage.experts.blocks
     wide, narrow = workload.matrix_copies(stage)
-    weights = (4 * wide + 2 * narrow) // (shards if level == 3 else 1)
+    weights = 4 * wide + 2 * narrow
+    weights = _shard(layout, weights, workload.compute_bytes * experts) if level == 3 else weights
     weights += workload.compute_bytes * stage.biases + 4 * stage.norms
-    gradients = 4 * matrices // (shards if level >= 2 else 1) + 4 * stage.vectors
+    gradients = (_shard(layout, 4 * matrices, 4 * experts) if level >= 2 else 4 * matrices) + 4 * stage.vectors
     optimizer = 0 if workload.offloads else _optimizer_bytes(workload, choice, stage)
 
     held, direct = Activations(workload, choice, stage), _direct_gradients(workload, choice, stage)
     before_gradients = max(held.kept + max(held.head, held.backward), held.evaluation)
     activations = max(before_gradients - direct, held.backward, held.update) + held.in_flight
     passes = stage.layers * workload.model.config.block_passes
-    rings = sum(degree > 1 for degree in (layout.dp, layout.sharding, layout.mp))
+    rings = sum(degree > 1 for degree in (layout.dp * layout.cp, layout.sharding, layout.mp, layout.cp, layout.ep))
     # A pipeline link is two rings, but each fills the buffer of one direction alone.
     rings += 2 if layout.chunks > 1 else (stage.index > 0) + (not stage.is_last)
     runtime = _GPU_CONTEXT if workload.gpu else _CPU_PROCESS + _CPU_EXECUTOR * passes + _CPU_RING * rings
@@ -85,9 +87,16 @@ def least_memory(workload: Workload, choice: Choice, workers: int) -> int:
 
 def _optimizer_bytes(workload: Workload, choice: Choice, stage: Stage) -> int:
     masters = stage.matrices - workload.matrix_copies(stage)[0] + stage.biases * (workload.compute_bytes == 2)
-    return 4 * (stage.state + masters) // choice.layout.sharding
+    experts = stage.experts.state + stage.experts.blocks * (workload.compute_bytes == 2)
+    return _shard(choice.layout, 4 * (stage.state + masters), 4 * experts)
+
+
+def _shard(layout: Layout, size: int, of_experts: int) -> int:
+    return (size - of_experts) // layout.sharding + of_experts // layout.expert_sharding
 
 
 def _direct_gradients(workload: Workload, choice: Choice, stage: Stage) -> int:
     """Those that have no buffer, and take the memory that the activations leave."""
-    return 4 * stage.blocks * (choice.layout.replicas == choice.layout.micro_batches == 1 and not workload.offloads)
+    layout = choice.layout
+    is_alone = layout.replicas == layout.cp == layout.micro_batches == 1 and not workload.offloads
+    return 4 * (stage.blocks - stage.experts.routers) * is_alone

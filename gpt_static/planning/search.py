@@ -1,5 +1,6 @@
 """Every layout of some devices, ranked."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, product
@@ -12,6 +13,8 @@ from gpt_static.planning.workload import Choice, Workload
 
 MOST_DEVICES = 4096
 MOST_CHUNKS = 4
+SHORTEST_SLICE = 2048
+"""Of a sample. For less, context parallelism is not considered unless it is asked for."""
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,34 @@ def choices(workload: Workload, devices: int, batch: BatchOptions) -> Iterator[C
     grain = batch.schedule(total).grain
     sizes, degrees = divisors(grain) if micro == "auto" else [micro], divisors(devices)
     for mp, pp, sharding in product(degrees, repeat=3):
-        dp, spare = divmod(devices, mp * pp * sharding)
-        if spare or config.kv_heads % mp or pp > config.num_hidden_layers:
+        if config.kv_heads % mp == 0 and pp <= config.num_hidden_layers and devices % (mp * pp * sharding) == 0:
+            for cp in _context_degrees(workload, devices // (mp * pp * sharding), mp):
+                grid = Layout(devices // (mp * pp * sharding * cp), sharding, pp, mp, cp=cp)
+                yield from _choices_on(workload, grid, sizes, total, grain)
+
+
+def _context_degrees(workload: Workload, devices: int, mp: int) -> list[int]:
+    heads, seq_len = workload.model.config.num_attention_heads // mp, workload.seq_len
+    possible = [cp for cp in divisors(math.gcd(devices, seq_len)) if cp <= heads]
+    if "cp_degree" in workload.fixed:
+        return [cp for cp in possible if cp == workload.fixed["cp_degree"]]
+    return [cp for cp in possible if cp == 1 or (heads % cp == 0 and seq_len // cp >= SHORTEST_SLICE)]
+
+
+def _choices_on(workload: Workload, grid: Layout, sizes: Iterable[int], total: int, grain: int) -> Iterator[Choice]:
+    """`grid` has the degrees that multiply to the devices."""
+    config, fixed, pp = workload.model.config, workload.fixed, grid.pp
+    spreads = [ep for ep in divisors(math.gcd(config.experts or 1, grid.replicas)) if fixed.get("ep_degree", ep) == ep]
+    schedules = [name == "zero_bubble" for name in ("1F1B", "zero_bubble") if fixed.get("pp_schedule", name) == name]
+    splits = (False, True) if grid.mp > 1 and workload.seq_len % (grid.mp * grid.cp) == 0 else (False,)
+    for size, stage in product(sizes, (1, 2, 3) if grid.sharding > 1 else (0,)):
+        count, (least, spare) = total // (grid.replicas * size), divmod(grain, grid.replicas * size)
+        if spare or count > MOST_MICRO_BATCHES:
             continue
-        for size, stage in product(sizes, (1, 2, 3) if sharding > 1 else (0,)):
-            count, (least, spare) = total // (dp * sharding * size), divmod(grain, dp * sharding * size)
-            interleavings = _chunk_counts(config.num_hidden_layers, pp) if pp > 1 and least % pp == 0 else [1]
-            splits = (False, True) if mp > 1 and workload.seq_len % mp == 0 else (False,)
-            for chunks, split in () if spare or count > MOST_MICRO_BATCHES else product(interleavings, splits):
-                layout = Layout(dp, sharding, pp, mp, size, count, chunks, split)
-                yield from (Choice(layout, stage, recompute) for recompute in workload.recomputing)
+        interleavings = _chunk_counts(config.num_hidden_layers, pp) if pp > 1 and least % pp == 0 else [1]
+        for chunks, split, ep, zero_bubble in product(interleavings, splits, spreads, schedules if pp > 1 else [False]):
+            layout = Layout(grid.dp, grid.sharding, pp, grid.mp, size, count, chunks, split, grid.cp, ep, zero_bubble)
+            yield from (Choice(layout, stage, recompute) for recompute in workload.recomputing)
 
 
 def _first_fit(workload: Workload, group: Iterable[Choice], capacity: float) -> Estimate | None:

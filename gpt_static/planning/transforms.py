@@ -25,6 +25,10 @@ class Transforms:
     stack: int = 0
     """The most that one worker transforms at once."""
 
+    def then(self, other: "Transforms") -> "Transforms":
+        sums = self.elements + other.elements, self.flops + other.flops, self.exchanged + other.exchanged
+        return Transforms(*sums, max(self.held, other.held), max(self.stack, other.stack))
+
 
 def share(optimizer: Optimizer, segments: Sequence[Shapes], replicas: int, mp: int) -> Transforms:
     if not isinstance(optimizer, MatrixOptimizer) or not any(segments):

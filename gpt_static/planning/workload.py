@@ -1,9 +1,9 @@
 """What is to be trained, one way to lay it out, and the parameters that each worker then holds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from gpt_static.config.layout import Layout
 from gpt_static.config.train import DeviceOptions, ParallelOptions
@@ -52,9 +52,11 @@ class Choice:
         """The training flags that select it."""
         layout = self.layout
         degrees = {"dp": layout.dp, "sharding": layout.sharding, "pp": layout.pp, "mp": layout.mp}
+        degrees |= {"cp": layout.cp, "ep": layout.ep}
         flags: dict[str, object] = {f"{axis}_degree": degree for axis, degree in degrees.items() if degree > 1}
         flags |= {"sharding_stage": self.sharding_level} if self.sharding_level else {}
         flags |= {"virtual_pp_degree": layout.chunks} if layout.chunks > 1 else {}
+        flags |= {"pp_schedule": "zero_bubble"} if layout.zero_bubble else {}
         flags |= {"sequence_parallel": True} if layout.sequence_parallel else {}
         if self.recompute:
             flags["use_recompute"] = True
@@ -64,8 +66,24 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """The part of a `Stage` that is sharded and summed over other rings, and how much of its blocks a token meets."""
+
+    layers: int
+    routers: int
+    block: int
+    blocks: int
+    state: int
+    transformed: tuple[Shapes, ...]
+    active: int
+
+
+@dataclass(frozen=True)
 class Stage:
-    """One worker of a pipeline stage. Sizes count the elements of its tensor-parallel part, before sharding."""
+    """One worker of a pipeline stage. Sizes count the elements of its tensor-parallel part, before sharding.
+
+    Of the experts, they count those that it holds.
+    """
 
     index: int
     is_last: bool
@@ -91,7 +109,8 @@ class Stage:
     words_state: int
     """What it keeps for `block`, and for `words`."""
     transformed: tuple[Shapes, ...]
-    """For each segment, the matrices that the optimizer takes whole."""
+    """For each segment, the matrices that the optimizer takes whole, apart from the experts'."""
+    experts: Experts
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
@@ -124,6 +143,8 @@ class Workload:
     """What a search may choose from, the fastest first."""
     documents: bool = False
     """Whether attention stops at the ends of documents."""
+    fixed: Mapping[str, object] = field(default_factory=dict)
+    """Those of cp_degree, ep_degree and pp_schedule that a search may not choose."""
     _distinct: dict[object, list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
     _stages: dict[tuple[int, ...], list[Stage]] = field(default_factory=dict, init=False, compare=False, repr=False)
     _transforms: dict[object, Transforms] = field(default_factory=dict, init=False, compare=False, repr=False)
@@ -164,27 +185,38 @@ class Workload:
 
     def matrix_copies(self, stage: Stage) -> tuple[int, int]:
         """The elements of the stage's matrices that programs read in fp32, and those that they read in 16 bits."""
+        routers = stage.experts.routers
         if self.compute_bytes == self.storage_bytes:
-            return (stage.matrices, 0) if self.compute_bytes == 4 else (0, stage.matrices)
-        return stage.looked_up, stage.blocks + stage.scored
+            return (stage.matrices, 0) if self.compute_bytes == 4 else (routers, stage.matrices - routers)
+        return stage.looked_up + routers, stage.blocks - routers + stage.scored
 
     def stages(self, layout: Layout) -> list[Stage]:
         """Kept, because a search asks for each many times."""
-        key = layout.pp, layout.mp, layout.chunks
+        key = layout.pp, layout.mp, layout.chunks, layout.ep
         if key not in self._stages:
-            self._stages[key] = _stages(self.model, self.optimizer, *key)
+            self._stages[key] = _stages(self.model, self._blocks, self.optimizer, *key)
         return self._stages[key]
 
     def transforms(self, layout: Layout, stage: Stage) -> Transforms:
-        key = layout.pp, layout.mp, layout.chunks, layout.replicas, stage.index
+        holders = layout.replicas * layout.cp
+        key = layout.pp, layout.mp, layout.chunks, layout.ep, holders, stage.index
         if key not in self._transforms:
-            self._transforms[key] = share(self.optimizer, stage.transformed, layout.replicas, layout.mp)
+            dense = share(self.optimizer, stage.transformed, holders, layout.mp)
+            experts = share(self.optimizer, stage.experts.transformed, holders // layout.ep, layout.mp)
+            self._transforms[key] = dense.then(experts)
         return self._transforms[key]
+
+    @cached_property
+    def _blocks(self) -> list["_Block"]:
+        return [
+            _Block(*([each for each in block.parameters if each.expert == which] for which in (None, 0)))
+            for block in self.model.blocks
+        ]
 
     def distinct_stages(self, choice: Choice) -> Iterable[Stage]:
         """Of stages with equal parameters and recomputation, the earliest: it holds the most micro-batches."""
         layout = choice.layout
-        key = layout.pp, layout.mp, layout.chunks, choice.recompute
+        key = layout.pp, layout.mp, layout.chunks, layout.ep, choice.recompute
         if key not in self._distinct:
             kinds = {
                 (each.lengths, choice.recomputed(each), each.blocks, each.tables, each.is_last): each
@@ -194,7 +226,15 @@ class Workload:
         return self._distinct[key]
 
 
-def _stages(model: Model, optimizer: Optimizer, pp: int, mp: int, chunks: int) -> list[Stage]:
+class _Block(NamedTuple):
+    dense: list[Parameter]
+    expert: list[Parameter]
+    """One of them, as all are alike."""
+
+
+def _stages(
+    model: Model, every: Sequence[_Block], optimizer: Optimizer, pp: int, mp: int, chunks: int, ep: int
+) -> list[Stage]:
     def matrices(parameters: Iterable[Parameter]) -> list[int]:
         return [_local_size(each, mp) for each in parameters if not each.is_vector]
 
@@ -203,21 +243,38 @@ def _stages(model: Model, optimizer: Optimizer, pp: int, mp: int, chunks: int) -
 
     stages = []
     for index, runs in enumerate(layers_of_stages(len(model.blocks), pp, chunks)):
-        blocks, is_last = [model.blocks[layer].parameters for run in runs for layer in run], index == pp - 1
+        own, count, is_last = (
+            [every[layer] for run in runs for layer in run],
+            model.config.experts // ep,
+            index == pp - 1,
+        )
+        blocks, sparse = [block.dense for block in own], [block.expert for block in own if block.expert]
         ends = {*model.embedding.parameters * (index == 0), *model.head.parameters * is_last}
         held = [*ends, *(each for block in blocks for each in block)]
-        sizes = [sum(matrices(block)) for block in blocks]
+        sizes = [sum(matrices(block.dense)) + count * sum(matrices(block.expert)) for block in own]
+        singles = [sum(matrices(expert)) for expert in sparse]
+        experts = Experts(
+            len(sparse),
+            sum(each.size for each in held if each.role == "router"),
+            count * max(singles, default=0),
+            count * sum(singles),
+            count * sum(map(state_of, sparse)),
+            tuple(whole_matrices(optimizer, expert) * count for expert in sparse),
+            sum(sizes) + (model.config.active_experts - count) * sum(singles),
+        )
         words = max(matrices(each for each in ends if each.split_axis is not None), default=0)
         biases = sum(_local_size(each, mp) for each in held if each.is_vector and each.role != "norm")
         norms = sum(_local_size(each, mp) for each in held if each.is_vector and each.role == "norm")
         block_state = max(state_of(each for each in block if not each.is_vector) for block in blocks)
+        block_state += count * max(map(state_of, sparse), default=0)
         words_state = max((state_of([each]) for each in ends if each.split_axis is not None), default=0)
         looked_up = sum(matrices(model.embedding.parameters)) * (index == 0)
         scored = sum(matrices(model.head.parameters)) * is_last
         counts = max(sizes), sum(sizes), words, sum(matrices(ends)), looked_up, scored, biases, norms
         segments = model.embedding.parameters * (index == 0), *blocks, model.head.parameters * is_last
         whole = tuple(whole_matrices(optimizer, each) for each in segments)
-        stages.append(Stage(index, is_last, tuple(runs), *counts, state_of(held), block_state, words_state, whole))
+        states = state_of(held) + experts.state, block_state, words_state
+        stages.append(Stage(index, is_last, tuple(runs), *counts, *states, whole, experts))
     return stages
 
 

@@ -10,6 +10,7 @@ from gpt_static.backend.collectives import Ring
 from gpt_static.backend.graph import Variable
 from gpt_static.model.table import Model, Parameter, Segment
 from gpt_static.optim.optimizer import Optimizer
+from gpt_static.parallel.dispatch import own_experts
 from gpt_static.parallel.strategy import Precision, Strategy
 from gpt_static.parallel.topology import Rings
 from gpt_static.program.slots import Part, Slot, lay_out
@@ -33,6 +34,8 @@ class Bucket:
     """In which programs read the weights. Each has a copy, which is made once a step."""
     tied: bool
     ring: Ring
+    peers: Ring
+    """The workers that hold the same shard, and sum its gradient. A tied bucket has more."""
     level: int
     """Of sharding. From 1, the optimizer state is divided over `ring`; from 2, gradients; at 3, weights."""
     state_kinds: tuple[str, ...]
@@ -49,6 +52,10 @@ class Bucket:
     @property
     def is_split(self) -> bool:
         return self.typical.split_axis is not None
+
+    @property
+    def lane(self) -> str | None:
+        return self.peers.lane or self.ring.lane
 
     @cached_property
     def shard_size(self) -> int:
@@ -148,18 +155,26 @@ def reading_type(model: Model, segment: Segment, parameter: Parameter, precision
     return precision.of_weight(parameter.role, in_head=segment is model.head)
 
 
+def held(model: Model, segment: Segment, rings: Rings) -> list[Parameter]:
+    """The segment's parameters, without the experts of other workers."""
+    own = own_experts(model.config.experts, rings.experts)
+    return [each for each in segment.parameters if each.expert is None or each.expert in own]
+
+
 def make_buckets(
     model: Model, segments: Sequence[Segment], optimizer: Optimizer, strategy: Strategy, rings: Rings
 ) -> list[Bucket]:
-    """Each segment's matrices form a bucket. Vectors are too small for that: the whole stage's go together."""
+    """Each segment's matrices form a bucket, and its experts another. Vectors are too small: a stage's go together."""
     groups: dict[tuple[str, object], dict[Parameter, None]] = {}
     dtypes: dict[Parameter, dict[str, None]] = {}
     for segment in segments:
-        for each in segment.parameters:
+        for each in held(model, segment, rings):
             dtypes.setdefault(each, {})[reading_type(model, segment, each, strategy.precision)] = None
             owner = "tied" if each in model.tied else each.role if each.is_vector else segment.name
             traits = each.role, each.is_vector, each.decays, each.hidden_matrix, each.partial_gradient
-            name = f"{owner}.{'whole' if each.split_axis is None else 'split'}"
+            name = (
+                f"{owner}{'' if each.expert is None else '.experts'}.{'whole' if each.split_axis is None else 'split'}"
+            )
             place = None if each.is_vector or each in model.tied else id(segment)  # Segments may share a name.
             groups.setdefault((name, (place, traits, optimizer.state(each))), {})[each] = None
 
@@ -169,22 +184,14 @@ def make_buckets(
         slots = lay_out(list(members), segments, rings.model)
         first = slots[0].parameters[0]
         copies = tuple(dict.fromkeys(dtype for each in members for dtype in dtypes[each]))
-        level = min(strategy.sharding_level, 1) if first.is_vector else strategy.sharding_level
-        alone = strategy.layout.replicas == strategy.layout.micro_batches == 1 and not strategy.offload
+        is_dense = first.expert is None
+        ring, peers = (rings.sharding, rings.data) if is_dense else (rings.expert_sharding, rings.expert_data)
+        level = 0 if ring.size == 1 else 1 if first.is_vector else strategy.sharding_level
+        alone = rings.data.size == rings.sharding.size == strategy.layout.micro_batches == 1 and not strategy.offload
         direct = alone and first.hidden_matrix and first.split_axis is not None and first not in model.tied
         unique = f"{name}.{names[name]}" if names[name] > 1 else name
         kinds = optimizer.state(first)
         buckets.append(
-            Bucket(
-                unique,
-                slots,
-                copies,
-                first in model.tied,
-                rings.sharding,
-                level,
-                kinds,
-                not direct,
-                strategy.offload,
-            )
+            Bucket(unique, slots, copies, first in model.tied, ring, peers, level, kinds, not direct, strategy.offload)
         )
     return buckets

@@ -52,10 +52,20 @@ class Report(NamedTuple):
     """Each worker's, by rank."""
     spike: Literal["loss_spike", "grad_norm_spike"] | None = None
     """Which of two finite numbers was above its limit."""
+    loads: Sequence[float] = ()
+    """How many trained tokens chose each expert of each layer."""
 
     @property
     def loss(self) -> float:
         return self.loss_sum / max(self.tokens, 1.0)
+
+    @property
+    def load_range(self) -> dict[str, float]:
+        """The tokens of the busiest and the idlest expert of any layer, as multiples of an even share."""
+        if not (total := sum(self.loads)):
+            return {}
+        even = total / len(self.loads)
+        return {"expert_load_max": max(self.loads) / even, "expert_load_min": min(self.loads) / even}
 
     @property
     def is_finite(self) -> bool:
@@ -102,7 +112,7 @@ class Engine:
         layout = layout.with_batch(settings.batch_size or layout.global_batch_size)
         if layout.micro_batches != self._micro_batches:
             self._micro_batches = layout.micro_batches
-            orders = training_schedule(layout.pp, layout.micro_batches, layout.chunks)
+            orders = training_schedule(layout.pp, layout.micro_batches, layout.chunks, layout.zero_bubble)
             self._training.reorder(_named(orders[rings.stage]))
         self._set(scalars.LEARNING_RATE, settings.learning_rate)
         for name, value in self.placement.optimizer.scalars(settings.update).items():
@@ -117,7 +127,8 @@ class Engine:
             if index == layout.micro_batches - 1:
                 start = scalars.NOTE_SIZE * rings.world.rank
                 self.state.memory.write(scalars.notes(self.placement), np.array(note(), np.float32), start)
-            seeds = dropout_seeds(self._sites, self._seed, settings.step, first + index, rings.model.rank)
+            place = first + index, rings.model.rank, rings.context.rank
+            seeds = dropout_seeds(self._sites, self._seed, settings.step, *place)
             return batch_feed(self._micro_batch(batch, index)) | seeds
 
         self._training.run_each(feed)
@@ -162,8 +173,9 @@ class Engine:
         names, values = self.placement.losses, self.state.memory.read(scalars.report(self.placement))
         loss, tokens, norm, *sums = values[: 3 + len(names)].tolist()
         terms = {name: total / max(tokens, 1.0) for name, total in zip(names, sums, strict=True)}
-        notes = values[3 + len(names) :].astype(int).reshape(-1, scalars.NOTE_SIZE).tolist()
-        return Report(loss, tokens, norm, terms, notes)
+        notes, loads = np.split(values[3 + len(names) :], scalars.notes(self.placement).shape)
+        by_rank = notes.astype(int).reshape(-1, scalars.NOTE_SIZE).tolist()
+        return Report(loss, tokens, norm, terms, by_rank, loads=loads.tolist())
 
 
 def _judged(report: Report, limits: tuple[float, float]) -> Report:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt_static.backend import ops
+from gpt_static.backend.collectives import ALONE, Ring
 from gpt_static.backend.graph import Graph, Value
 from gpt_static.data.batches import Batch
 
@@ -31,14 +32,19 @@ class DropoutSite:
 
 
 class Holders:
-    def __init__(self, graph: Graph, batch_size: int, seq_len: int, *, dropout: bool) -> None:
-        self.seq_len = seq_len
+    def __init__(self, graph: Graph, batch_size: int, seq_len: int, *, dropout: bool, context: Ring = ALONE) -> None:
+        """Each rank of `context` is fed whole samples, and reads its own slice."""
+        self.seq_len = seq_len // context.size
         self.sites: dict[DropoutSite, None] = {}
         self._graph = graph
         self._dropout = dropout
         tokens = batch_size * seq_len
         whole = graph.data(BATCH, [len(_ARRAYS) * tokens], "float32")
-        self._arrays = dict(zip(_ARRAYS, ops.split(whole, [tokens] * len(_ARRAYS), 0), strict=True))
+        arrays = dict(zip(_ARRAYS, ops.split(whole, [tokens] * len(_ARRAYS), 0), strict=True))
+        self._arrays = arrays | {"whole_positions": arrays["position_ids"]}
+        for name in _ARRAYS if context.size > 1 else ():
+            slices = ops.split(ops.reshape(arrays[name], [batch_size, seq_len]), [self.seq_len] * context.size, 1)
+            self._arrays[name] = ops.reshape(slices[context.rank], [batch_size * self.seq_len])
 
     def ids(self, name: str) -> Value:
         """Each reader casts for itself, because a job cannot be cut while an integer tensor waits."""
@@ -65,12 +71,13 @@ def batch_feed(batch: Batch) -> dict[str, NDArray[Any]]:
 
 
 def dropout_seeds(
-    sites: Sequence[DropoutSite], seed: int, step: int, micro_batch: int, shard: int
+    sites: Sequence[DropoutSite], seed: int, step: int, micro_batch: int, shard: int, context: int = 0
 ) -> dict[str, NDArray[Any]]:
     """The seeds of one micro-batch, numbered within the global batch. No generator state is carried."""
     if not sites:
         return {}
-    keys = [f"{seed} {step} {micro_batch} {site.name} {shard * site.per_shard}".encode() for site in sites]
+    where = f" {context}" if context else ""
+    keys = [f"{seed} {step} {micro_batch} {site.name} {shard * site.per_shard}{where}".encode() for site in sites]
     bits = np.frombuffer(b"".join(hashlib.blake2b(key, digest_size=8).digest() for key in keys), "<u8")
     flash = np.stack([bits >> 1, 0 * bits], axis=1).astype(np.int64)  # seed, offset
     plain = (bits % (2**31 - 1) + 1).astype(np.int32)[:, None]  # Paddle takes 0 to mean "any seed".

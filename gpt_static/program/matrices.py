@@ -1,7 +1,7 @@
 """Brings each logical matrix whole to one worker, has the optimizer transform it there, and returns it to the shards.
 
-All replicas and tensor-parallel ranks of a stage share the work. On the way back, a worker sends zeros for what is not
-its own, so the sums are exact and the result does not depend on who did what.
+All workers of a stage that hold some of it share the work: its replicas, and their tensor-parallel ranks. On the way
+back, a worker sends zeros for what is not its own, so the sums are exact and do not depend on who did what.
 """
 
 import math
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpt_static.backend import collectives, ops
+from gpt_static.backend.collectives import Ring
 from gpt_static.backend.graph import Graph, Value
 from gpt_static.model.table import Parameter
 from gpt_static.optim import sharing
@@ -39,11 +40,12 @@ class Round:
         self._graph, self._placement = graph, placement
         self._optimizer, self._rings = placement.optimizer, placement.rings
         self._matrices = {slot.name: list(_matrices_of(slot)) for bucket in buckets for slot in bucket.slots}
-        every, replicas = [each for own in self._matrices.values() for each in own], placement.strategy.layout.replicas
+        every, shards, peers = [each for own in self._matrices.values() for each in own], *_holders(buckets[0])
+        replicas, self._replica = peers.size * shards.size, peers.rank * shards.size + shards.rank
         costs = [self._optimizer.transform_flops(each.parameter.matrix_shape) for each in every]
         for each, owner in zip(every, sharing.owners(costs, replicas * self._rings.model.size), strict=True):
             each.rank, each.replica = divmod(owner, replicas)
-        self._mine = [each for each in every if each.replica == self._rings.replica]
+        self._mine = [each for each in every if each.replica == self._replica]
 
     def give(self, bucket: Bucket, directions: Sequence[Value]) -> None:
         """`directions` is this worker's shard or, if the bucket sums no gradients, each of its slots."""
@@ -53,7 +55,7 @@ class Round:
             directions = _unflatten(whole, [slot.shape for slot in bucket.slots])
         for slot, direction in zip(bucket.slots, directions, strict=True):
             for matrix, part in zip(self._matrices[slot.name], _take_apart(slot, direction), strict=True):
-                matrix.part = part if matrix.replica == self._rings.replica else None
+                matrix.part = part if matrix.replica == self._replica else None
 
     def transform(self) -> None:
         ring, mine = self._rings.model, self._mine
@@ -90,8 +92,8 @@ class Round:
         flat = _flatten(slots + ([ops.constant(0, [padding])] if padding else []))
         with self._graph.on(bucket.ring.lane):
             shard = collectives.reduce_scatter(flat, bucket.ring)
-        with self._graph.on(self._rings.data.lane):
-            return [collectives.all_reduce(shard, self._rings.data)]
+        with self._graph.on(bucket.peers.lane):
+            return [collectives.all_reduce(shard, bucket.peers)]
 
     def _transformed(self, wholes: dict[_Matrix, Value]) -> dict[_Matrix, Value]:
         alike, results = defaultdict[object, list[_Matrix]](list), dict[_Matrix, Value]()
@@ -113,13 +115,17 @@ class Round:
 
 def bucket_rounds(placement: Placement) -> Iterator[list[Bucket]]:
     """The buckets whose matrices the optimizer takes whole."""
-    layout = placement.strategy.layout
-    sized = [
-        (bucket, [math.prod(each.parameter.matrix_shape) for slot in bucket.slots for each in _matrices_of(slot)])
-        for bucket in placement.buckets
-        if whole_matrices(placement.optimizer, [bucket.typical])
-    ]
-    return sharing.rounds(sized, layout.replicas * layout.mp)
+    sized = defaultdict[tuple[Ring, Ring], list[tuple[Bucket, list[int]]]](list)
+    for bucket in placement.buckets:
+        if whole_matrices(placement.optimizer, [bucket.typical]):
+            sizes = [math.prod(each.parameter.matrix_shape) for slot in bucket.slots for each in _matrices_of(slot)]
+            sized[_holders(bucket)].append((bucket, sizes))
+    for (shards, peers), items in sized.items():
+        yield from sharing.rounds(items, shards.size * peers.size * placement.rings.model.size)
+
+
+def _holders(bucket: Bucket) -> tuple[Ring, Ring]:
+    return bucket.ring, bucket.peers
 
 
 def _matrices_of(slot: Slot) -> Iterator[_Matrix]:

@@ -67,4 +67,6 @@ class Placement:
     def stream_shape(self) -> tuple[int, int]:
         """Of the activations that pass from one segment or stage to the next."""
         layout = self.strategy.layout
-        return layout.micro_batch_size * self.seq_len // layout.stream_shares, self.model.config.hidden_size
+        return layout.micro_batch_size * self.seq_len // (
+            layout.cp * layout.stream_shares
+        ), self.model.config.hidden_size

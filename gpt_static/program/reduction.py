@@ -14,20 +14,20 @@ def reduced(bucket: Bucket) -> Variable:
 def is_early(placement: Placement, bucket: Bucket) -> bool:
     """Whether one segment's backward pass completes it, and only the replicas have terms of it."""
     alone = not (bucket.typical.is_vector or bucket.tied or _is_partial(placement, bucket))
-    return alone and placement.rings.replica_lane is not None
+    return alone and bucket.lane is not None
 
 
 def reduce_early(graph: Graph, placement: Placement, bucket: Bucket) -> None:
-    with graph.part(placement.rings.replica_lane, last_only=True):
+    with graph.part(bucket.lane, last_only=True):
         _scatter(graph, bucket)
-        collectives.all_reduce_in_place(graph.variable(reduced(bucket)), placement.rings.data)
+        collectives.all_reduce_in_place(graph.variable(reduced(bucket)), bucket.peers)
 
 
 def reduce_late(graph: Graph, placement: Placement, bucket: Bucket) -> None:
     rings = placement.rings
     with graph.on(bucket.ring.lane):
         _scatter(graph, bucket)
-    for ring in [rings.model] * _is_partial(placement, bucket) + [rings.tied] * bucket.tied + [rings.data]:
+    for ring in [rings.model] * _is_partial(placement, bucket) + [rings.tied] * bucket.tied + [bucket.peers]:
         with graph.on(ring.lane):
             collectives.all_reduce_in_place(graph.variable(reduced(bucket)), ring)
 

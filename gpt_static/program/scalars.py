@@ -34,10 +34,18 @@ def notes(placement: Placement) -> Variable:
     return Variable("notes", (NOTE_SIZE * placement.rings.world.size,))
 
 
+def loads(placement: Placement) -> dict[int, Variable]:
+    """Like LOSS_SUM, for each layer with experts: how many trained tokens chose each."""
+    model = placement.model
+    sparse = (layer for layer, block in enumerate(model.blocks) if block.has_experts)
+    return {layer: Variable(f"load_{layer}", (model.config.experts,)) for layer in sparse}
+
+
 def report(placement: Placement) -> Variable:
     """Read by the host after each step: the global batch's summed loss, its unmasked tokens, the gradient norm, the
-    sum of each extra term, and all workers' notes."""
-    return Variable("report", (3 + len(placement.losses) + notes(placement).shape[0],))
+    sum of each extra term, all workers' notes, and the loads."""
+    vectors = notes(placement), *loads(placement).values()
+    return Variable("report", (3 + len(placement.losses) + sum(each.shape[0] for each in vectors),))
 
 
 def layer_norms(placement: Placement) -> Variable:
@@ -52,6 +60,7 @@ def token_losses(placement: Placement) -> Variable:
 
 def all_scalars(placement: Placement) -> list[Variable]:
     own = [*map(for_optimizer, placement.optimizer.scalars(1)), *map(term_sum, placement.losses)]
+    own += loads(placement).values()
     own += [LOSS_LIMIT, NORM_LIMIT] if placement.optimizer.options.skip_spikes else []
     own += [layer_norms(placement)] if placement.layer_norms else []
     own += [token_losses(placement)] if placement.chunks[-1].is_last else []

@@ -21,10 +21,10 @@ from gpt_static.program.step import evaluation_step
 _MOST_FOLDS = 32
 
 
-def row_length(seq_len: int, tokens: int) -> int:
+def row_length(seq_len: int, tokens: int, slices: int = 1) -> int:
     """The shortest row that holds `tokens`: a sample, halved a few times. Each length takes a program."""
     length = seq_len
-    while length % 2 == 0 and length // 2 >= max(tokens, seq_len / _MOST_FOLDS):
+    while length % (2 * slices) == 0 and length // 2 >= max(tokens, seq_len / _MOST_FOLDS):
         length //= 2
     return length
 
@@ -54,7 +54,7 @@ class Scorer:
         """
         placement, rows, order = self._placement, self._rows, self._order(most)
         last = placement.chunks[-1]
-        is_reader = last.is_last and placement.rings.model.rank == 0
+        is_reader = last.is_last and placement.rings.model.rank == placement.rings.context.rank == 0
         found: dict[int, NDArray[np.float32]] = {}
 
         def feed(index: int) -> Feed:

@@ -92,8 +92,9 @@ class State:
     def _saved(self) -> Iterator[Bucket]:
         """Of the workers with equal shards, one saves. Data-parallel replicas take turns, so that all write."""
         rings = self._placement.rings
-        for bucket in self._placement.buckets[rings.data.rank :: rings.data.size]:
-            if (bucket.is_split or rings.model.rank == 0) and (not bucket.tied or rings.tied.rank == 0):
+        for index, bucket in enumerate(self._placement.buckets):
+            is_first = (bucket.is_split or rings.model.rank == 0) and (not bucket.tied or rings.tied.rank == 0)
+            if is_first and index % bucket.peers.size == bucket.peers.rank:
                 yield bucket
 
 

@@ -1,8 +1,9 @@
 """The training and evaluation steps of one worker, each as one graph of jobs and the order in which they run."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from gpt_static.backend import collectives, ops
@@ -11,9 +12,9 @@ from gpt_static.backend.graph import Graph, Operation, Value
 from gpt_static.errors import InputError
 from gpt_static.model.criterion import Z_LOSS, masked_sum
 from gpt_static.model.table import Segment
-from gpt_static.parallel import schedule
+from gpt_static.parallel import context_exchange, schedule
 from gpt_static.parallel.layers import Layers
-from gpt_static.parallel.schedule import BACKWARD, FORWARD, UPDATE, Task, job_name, receive_job, send_job
+from gpt_static.parallel.schedule import BACKWARD, FORWARD, UPDATE, WEIGHTS, Task, job_name, receive_job, send_job
 from gpt_static.program import recompute, scalars, update
 from gpt_static.program.head import Projection, Scores, projection, score
 from gpt_static.program.holders import MOST_IDS, DropoutSite, Holders
@@ -35,7 +36,9 @@ def training_step(placement: Placement) -> Step:
     with builder.graph.job(UPDATE):
         update.update(builder.graph, placement, builder.weights.direct)
     layout = placement.strategy.layout
-    return builder.finish(schedule.training_schedule(layout.pp, layout.micro_batches, layout.chunks))
+    return builder.finish(
+        schedule.training_schedule(layout.pp, layout.micro_batches, layout.chunks, layout.zero_bubble)
+    )
 
 
 def evaluation_step(placement: Placement) -> Step:
@@ -58,9 +61,13 @@ class _Builder:
         self._tapes: dict[int, list[Tape]] = {}
         self._head_gradient: Value = None
         self._tables: dict[Hashable, Any] = {}
+        self._later: list[Callable[[], None]] | None = None
+        """While a backward job is split: what will build its weights' job."""
+        sums = scalars.loads(placement) if training and placement.rings.model.rank == 0 else {}
+        self._loads = {id(placement.model.blocks[layer]): total for layer, total in sums.items()}
         with self.graph.job(FORWARD):
-            batch_size = placement.strategy.layout.micro_batch_size
-            self._holders = Holders(self.graph, batch_size, placement.seq_len, dropout=training)
+            batch_size, context = placement.strategy.layout.micro_batch_size, placement.rings.context
+            self._holders = Holders(self.graph, batch_size, placement.seq_len, dropout=training, context=context)
 
     def forward(self) -> None:
         for chunk in self._placement.chunks:
@@ -81,6 +88,8 @@ class _Builder:
     def backward(self) -> None:
         for chunk in reversed(self._placement.chunks):
             gradient = self._head_gradient if chunk.is_last else self._receive(BACKWARD, chunk)
+            is_split = self._placement.strategy.zero_bubble and not chunk.is_first
+            self._later = [] if is_split else None
             with self.graph.job(job_name(BACKWARD, chunk.index)):
                 coming = chunk.body[::-1]
                 for index, tape in enumerate(reversed(self._tapes[chunk.index])):
@@ -88,6 +97,9 @@ class _Builder:
                     gradient = self._go_back(coming[index], tape, gradient)
             if not chunk.is_first:
                 self._send(BACKWARD, chunk, gradient)
+            with self.graph.job(job_name(WEIGHTS, chunk.index)):
+                for build in self._later or ():
+                    build()
 
     def finish(self, orders: list[list[Task]]) -> Step:
         self.graph.drop_unused()
@@ -100,7 +112,7 @@ class _Builder:
         again = self._run(segment, tape.input)
         gradient = self._differentiate(segment, again, gradient, again.weights)
         if granularity != "full":
-            recompute.keep_all_but_attention(tape, again, granularity)
+            self._with_weights(partial(recompute.keep_all_but_attention, tape, again, granularity))
         return gradient
 
     def _run(self, segment: Segment, x: Value) -> Tape:
@@ -115,12 +127,12 @@ class _Builder:
             attention.extend(core)
 
         with self.graph.recording() as made:
-            named, ring = self.weights.by_parameter(weights), placement.rings.model
-            extras = split, noting, self._tables, placement.documents
-            layers = Layers(named, self._holders, ring, precision, placement.device, None, *extras)
+            named, rings = self.weights.by_parameter(weights), placement.rings
+            extras = split, noting, self._tables, placement.documents, rings.context, rings.experts
+            layers = Layers(named, self._holders, rings.model, precision, placement.device, None, *extras)
             y, terms = segment.run(layers, x)
             terms = {name: ops.cast(term, "float32") for name, term in terms.items()}
-        return Tape(made, x, weights, y, terms, attention)
+        return Tape(made, x, weights, y, terms, attention, layers.composites, layers.loads)
 
     def _count_terms(self, segment: Segment, tape: Tape) -> None:
         wanted = [self._placement.stream_shape[0], 1]
@@ -129,6 +141,8 @@ class _Builder:
                 raise InputError(f"{name} of {segment.name} has shape {term.shape}, not one number a token: {wanted}.")
             if self._training:
                 self._count_term(name, term)
+        for load in tape.loads if id(segment) in self._loads else ():
+            ops.accumulate(self.graph.variable(self._loads[id(segment)]), load)
 
     def _count_term(self, name: str, term: Value) -> None:
         ops.accumulate(self.graph.variable(scalars.term_sum(name)), masked_sum(term, self._stream_mask()))
@@ -158,7 +172,12 @@ class _Builder:
         if self._training:
             self._head_gradient = self._differentiate(placement.model.head, head, scores.gradient, head.weights)
         else:
-            ops.store(graph.variable(scalars.token_losses(placement)), ops.reshape(scores.losses, [mask.shape[0]]))
+            slices = ops.reshape(scores.losses, [-1, self._holders.seq_len])
+            whole, target = (
+                context_exchange.whole_samples(slices, placement.rings.context),
+                scalars.token_losses(placement),
+            )
+            ops.store(graph.variable(target), ops.reshape(whole, target.shape))
         ops.accumulate(graph.variable(scalars.LOSS_SUM), masked_sum(scores.losses, mask))
         ops.accumulate(graph.variable(scalars.TOKEN_COUNT), ops.sum_rows(mask))
         if scores.log_sums is not None:
@@ -182,9 +201,27 @@ class _Builder:
 
     def _differentiate(self, segment: Segment, tape: Tape, gradient: Value, weights: Mapping[str, Value]) -> Value:
         of_terms = ops.multiply(self._stream_mask(), self.graph.variable(scalars.TOKEN_WEIGHT)) if tape.terms else None
-        result = differentiate(tape, gradient, weights, [self._placement.rings.model], self.weights.deliver, of_terms)
-        self.weights.flush(segment)
+        rings = self._placement.rings.model, self._placement.rings.context
+        put_off = None if self._later is None else self._put_off
+        result = differentiate(tape, gradient, weights, rings, self._deliver, of_terms, put_off)
+        self._with_weights(partial(self.weights.flush, segment))
         return result
+
+    def _deliver(self, name: str, gradient: Value) -> None:
+        if self.weights.is_vector(name):  # The op that makes its gradient adds it too, where it can.
+            self.weights.deliver(name, gradient)
+        else:
+            self._put_off(name, lambda: gradient)
+
+    def _put_off(self, name: str, make: Callable[[], Value]) -> None:
+        self._with_weights(lambda: self.weights.deliver(name, make()))
+
+    def _with_weights(self, build: Callable[[], None]) -> None:
+        """In the weights' job, or at once if the backward job is whole."""
+        if self._later is None:
+            build()
+        else:
+            self._later.append(build)
 
     def _send(self, direction: str, chunk: Chunk, x: Value) -> None:
         link = self._placement.rings.next if direction == FORWARD else self._placement.rings.to_previous

@@ -138,11 +138,11 @@ def _stretches(graph: Graph, bucket: Bucket, direct: Mapping[str, Value]) -> lis
 def _copies(placement: Placement, bucket: Bucket) -> int:
     """How many workers hold the same reduced shard. The global norm must count it once."""
     rings = placement.rings
-    return rings.data.size * (1 if bucket.is_split else rings.model.size) * (rings.tied.size if bucket.tied else 1)
+    return bucket.peers.size * (1 if bucket.is_split else rings.model.size) * (rings.tied.size if bucket.tied else 1)
 
 
 def _totals(graph: Graph, placement: Placement, square: Value) -> list[Value]:
-    """The loss, the token count, `square`, and then the extra terms and notes, each summed over all workers.
+    """The loss, the token count, `square`, and then the extra terms, notes and loads, each summed over all workers.
 
     This is the step's one all-reduce of scalars. The sums start again.
     """
@@ -152,9 +152,9 @@ def _totals(graph: Graph, placement: Placement, square: Value) -> list[Value]:
     is_first = placement.rings.model.rank == 0
     parts = [total if is_first else ops.constant(0) for total in sums] + [square]
     parts += [term if is_first or placement.strategy.sequence_parallel else ops.constant(0) for term in terms]
-    totals = collectives.all_reduce(
-        ops.concat([*parts, graph.variable(scalars.notes(placement))], 0), placement.rings.world
-    )
-    for total in sums + terms:
+    loads = [*map(graph.variable, scalars.loads(placement).values())]
+    parts += [graph.variable(scalars.notes(placement)), *loads]
+    totals = collectives.all_reduce(ops.concat(parts, 0), placement.rings.world)
+    for total in sums + terms + loads:
         ops.zero(total)
     return ops.split(totals, [1, 1, 1, totals.shape[0] - 3], 0)

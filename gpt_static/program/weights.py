@@ -6,7 +6,7 @@ from gpt_static.backend import collectives, ops
 from gpt_static.backend.graph import Graph, Value
 from gpt_static.model.table import Parameter, Segment
 from gpt_static.program import reduction
-from gpt_static.program.buckets import Bucket, reading_type
+from gpt_static.program.buckets import Bucket, held, reading_type
 from gpt_static.program.placement import Placement
 
 
@@ -31,7 +31,7 @@ class Weights:
     def fetch(self, segment: Segment) -> dict[str, Value]:
         """The segment's slots in the types that it computes in. Gathered copies live only while it runs."""
         found: dict[str, Value] = {}
-        for parameter in segment.parameters:
+        for parameter in self._held(segment):
             bucket, slot = self._places[parameter.name]
             if bucket.level < 3:
                 found[slot.name] = self._graph.variable(bucket.weight_of(slot, self._dtype(segment, parameter)))
@@ -58,6 +58,9 @@ class Weights:
         else:
             _hold(self._waiting, name, ops.reshape(ops.cast(gradient, "float32"), [slot.size]))
 
+    def is_vector(self, name: str) -> bool:
+        return self._slots[name][0].typical.is_vector
+
     def flush(self, segment: Segment) -> None:
         """End a segment's backward pass. From level 2, each rank keeps only its shard of the summed gradients."""
         while self._waiting:
@@ -71,8 +74,11 @@ class Weights:
             if reduction.is_early(self._placement, bucket):
                 reduction.reduce_early(self._graph, self._placement, bucket)
 
+    def _held(self, segment: Segment) -> list[Parameter]:
+        return held(self._placement.model, segment, self._placement.rings)
+
     def _buckets(self, segment: Segment) -> list[Bucket]:
-        found = (self._places[parameter.name][0] for parameter in segment.parameters)
+        found = (self._places[parameter.name][0] for parameter in self._held(segment))
         return list({bucket.name: bucket for bucket in found}.values())
 
     def _dtype(self, segment: Segment, parameter: Parameter) -> str:
@@ -91,9 +97,9 @@ class Weights:
         return {slot.name: ops.reshape(part, slot.shape) for slot, part in pairs}
 
 
-def _hold(held: dict[str, Value], name: str, gradient: Value) -> None:
+def _hold(sums: dict[str, Value], name: str, gradient: Value) -> None:
     wide = ops.cast(gradient, "float32")
-    held[name] = ops.add(held[name], wide) if name in held else wide
+    sums[name] = ops.add(sums[name], wide) if name in sums else wide
 
 
 def _sizes(bucket: Bucket) -> list[int]:

@@ -23,10 +23,12 @@ from gpt_static.registry import Registry, load_plugins
 from gpt_static.selfcheck.reference import Reference
 from gpt_static.selfcheck.traces import REFERENCES, Flags, Trace, train, train_reference
 
-_FIRST, _SECOND = REFERENCES
+_FIRST, _SECOND, _SPARSE = REFERENCES
 _SIZES = {"vocab_size": 61, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
 _SIZES |= {"intermediate_size": 64, "max_position_embeddings": 16, "eos_token_id": 60}
 _IF_IT_HAS_THEM = {"initializer_range": 0.1, "num_key_value_heads": 2, "head_dim": 8, "rope_theta": 100.0}
+_IF_IT_HAS_THEM |= {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_IF_IT_HAS_THEM |= {"router_aux_loss_coef": 0.1}
 _STEPS, _HALFWAY, _RATE = 5, 3, 3e-3
 _SETTINGS = {"split": "9,1", "micro_batch_size": 2, "global_batch_size": 16, "max_steps": _STEPS, "max_lr": _RATE}
 _SETTINGS |= {"eval_freq": _STEPS, "eval_iters": 1, "grad_clip": 0.5, "weight_decay": 0.1}
@@ -37,6 +39,7 @@ _O2, _OVERLAP, _OFFLOAD = {"use_amp": True, "amp_level": "O2"}, {"overlap_comm":
 _FULL, _ATTENTION, _CORE = (
     {"use_recompute": True, "recompute_granularity": level} for level in ("full", "full_attn", "core_attn")
 )
+_ZERO_BUBBLE = {"pp_degree": 2, "pp_schedule": "zero_bubble"}
 _DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 
 CASES: tuple[Flags, ...] = (
@@ -46,6 +49,7 @@ CASES: tuple[Flags, ...] = (
     {"model_type": _SECOND, **_ATTENTION, **_OFFLOAD},
     {"model_type": _SECOND, **_O2},
     {"model_type": _SECOND, "document_mask": True, **_O2},
+    {"model_type": _SPARSE},
     {"dp_degree": 2, **_OVERLAP},
     {"sharding_degree": 2, "sharding_stage": 1, **_OFFLOAD},
     {"sharding_degree": 2, "sharding_stage": 2, "overlap_comm": False},
@@ -55,6 +59,12 @@ CASES: tuple[Flags, ...] = (
     {"pp_degree": 2, "document_mask": True},
     {"mp_degree": 2, "sequence_parallel": True, **_CORE},
     {"mp_degree": 2, **_O2},
+    {**_ZERO_BUBBLE, **_OVERLAP},
+    {"model_type": _SECOND, "cp_degree": 2, "document_mask": True},
+    {"model_type": _SPARSE, "dp_degree": 2, "ep_degree": 2},
+    {"model_type": _SPARSE, "sharding_degree": 2, "ep_degree": 2, **_O2, **_FULL},
+    {"cp_degree": 2, "mp_degree": 2, "sequence_parallel": True, **_O2},
+    {"model_type": _SPARSE, "dp_degree": 2, "ep_degree": 2, "cp_degree": 2, **_ZERO_BUBBLE},
     {"pp_degree": 2, "mp_degree": 2},
     {"model_type": _SECOND, "pp_degree": 2, "virtual_pp_degree": 2, "mp_degree": 2, "sequence_parallel": True},
     {"dp_degree": 2, "sharding_degree": 2, **_OVERLAP},
@@ -105,7 +115,7 @@ def check_layouts(device: str, workers: int, plugins: Sequence[str] = ()) -> Ite
             return {**common, **case, "model_name_or_path": model, "output_dir": tempfile.mkdtemp(dir=scratch)}
 
         def fitting(cases: Sequence[Flags]) -> list[Flags]:
-            axes = ("dp", "sharding", "pp", "mp")
+            axes = ("dp", "sharding", "pp", "cp", "mp")
             return [case for case in cases if math.prod(case.get(f"{axis}_degree", 1) for axis in axes) <= workers]
 
         @cache

@@ -4,17 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from gpt_static.selfcheck.reference import Array, Backward, Output, Reference, attend
-
-WORDS = "llama.embed_tokens.weight"
+from gpt_static.selfcheck.reference import Array, Backward, Layer, Output, Reference, attend
 
 
 class ReferenceLlama(Reference):
     model_type = "llama"
+    _gate, _up = "gate_proj", "up_proj"
+
+    @property
+    def _words(self) -> str:
+        return f"{self.model_type}.embed_tokens.weight"
+
+    @property
+    def _feed_forward(self) -> list[tuple[Layer, str]]:
+        return [(self._gated, "mlp"), (self._linear, "mlp.down_proj")]
 
     @property
     def _head(self) -> str:
-        return WORDS if self.config.tie_word_embeddings else "lm_head.weight"
+        return self._words if self.config.tie_word_embeddings else "lm_head.weight"
 
     def _norm(self, x: Array, name: str) -> Output:
         root = np.sqrt((x**2).mean(-1, keepdims=True) + self.config.layer_norm_eps)
@@ -27,7 +34,7 @@ class ReferenceLlama(Reference):
         return unit * weight, back
 
     def _gated(self, x: Array, name: str) -> Output:
-        (gate, gate_back), (up, up_back) = (self._linear(x, f"{name}.{part}_proj") for part in ("gate", "up"))
+        (gate, gate_back), (up, up_back) = (self._linear(x, f"{name}.{part}") for part in (self._gate, self._up))
         s = 1 / (1 + np.exp(-gate))
         return gate * s * up, lambda dy: gate_back(dy * up * s * (1 + gate * (1 - s))) + up_back(dy * gate * s)
 
@@ -61,13 +68,13 @@ class ReferenceLlama(Reference):
         return flat(mixed), back
 
     def _forward(self, tokens: Array) -> tuple[Array, list[Backward]]:
-        x = self.weights[WORDS][tokens]
-        backs: list[Backward] = [lambda dy: np.add.at(self.grads[WORDS], tokens, dy)]
+        x = self.weights[self._words][tokens]
+        backs: list[Backward] = [lambda dy: np.add.at(self.grads[self._words], tokens, dy)]
         mix = [(self._norm, "input_layernorm"), (self._attention, "self_attn"), (self._linear, "self_attn.o_proj")]
-        feed = [(self._norm, "post_attention_layernorm"), (self._gated, "mlp"), (self._linear, "mlp.down_proj")]
+        feed = [(self._norm, "post_attention_layernorm"), *self._feed_forward]
         for index in range(self.config.num_hidden_layers):
-            for layers in (mix, feed, mix, feed) if self.config.layer_sharing else (mix, feed):
-                x, back = self._residual(x, f"llama.layers.{index}", layers)
+            for layers in (mix, feed) * self.config.block_passes:
+                x, back = self._residual(x, f"{self.model_type}.layers.{index}", layers)
                 backs.append(back)
-        x, back = self._norm(x, "llama.norm")
+        x, back = self._norm(x, f"{self.model_type}.norm")
         return x, [*backs, back]

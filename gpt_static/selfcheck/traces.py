@@ -19,13 +19,14 @@ from gpt_static.errors import RunError
 from gpt_static.selfcheck.reference import Array, Reference, ReferenceAdamW, apart
 from gpt_static.selfcheck.reference_gpt import ReferenceGPT
 from gpt_static.selfcheck.reference_llama import ReferenceLlama
+from gpt_static.selfcheck.reference_mixtral import ReferenceMixtral
 from gpt_static.train.inputs import open_inputs
 from gpt_static.train.learning_rate import learning_rate
 from gpt_static.train.report.metrics import METRICS, read_metrics
 
 Flags: TypeAlias = Mapping[str, Any]
 
-REFERENCES = {reference.model_type: reference for reference in (ReferenceGPT, ReferenceLlama)}
+REFERENCES = {reference.model_type: reference for reference in (ReferenceGPT, ReferenceLlama, ReferenceMixtral)}
 _TIMEOUT_SECONDS = 600
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpt_static.backend.peers import Peers
+from gpt_static.config.layout import Layout
 from gpt_static.inference.choices import Question
 from gpt_static.inference.windows import Stretch
 from gpt_static.program.engine import Engine
@@ -43,7 +44,7 @@ def _losses(groups: Sequence[Sequence[Stretch]], engine: Engine, peers: Peers) -
     """The loss of each stretch, by the index of its group. One worker gets each group, whole."""
     placement = engine.placement
     found: dict[int, list[float]] = defaultdict(list)
-    for length, shares in _dealt(groups, placement.seq_len, placement.strategy.layout.replicas):
+    for length, shares in _dealt(groups, placement.seq_len, placement.strategy.layout):
         scorer, most = engine.scorer(length), max(map(len, shares))
         for first in range(0, most, scorer.capacity):
             own = shares[placement.rings.replica][first : first + scorer.capacity]
@@ -56,12 +57,12 @@ def _losses(groups: Sequence[Sequence[Stretch]], engine: Engine, peers: Peers) -
 
 
 def _dealt(
-    groups: Sequence[Sequence[Stretch]], seq_len: int, replicas: int
+    groups: Sequence[Sequence[Stretch]], seq_len: int, layout: Layout
 ) -> Iterator[tuple[int, list[list[tuple[int, Stretch]]]]]:
     """Each length of row that is needed, and each replica's stretches for it, after the indexes of their groups."""
     by_length: dict[int, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
-        by_length[row_length(seq_len, max(len(stretch.ids) for stretch in group) - 1)].append(index)
+        by_length[row_length(seq_len, max(len(stretch.ids) for stretch in group) - 1, layout.cp)].append(index)
     for length, indexes in by_length.items():
-        hands = (indexes[replica::replicas] for replica in range(replicas))
+        hands = (indexes[replica :: layout.replicas] for replica in range(layout.replicas))
         yield length, [[(index, stretch) for index in hand for stretch in groups[index]] for hand in hands]

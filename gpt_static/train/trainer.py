@@ -218,7 +218,7 @@ class Trainer:
         gradients, updates = self.engine.layer_norms() if self._options.log_layer_norms else (None, None)
         return replace(
             record,
-            extras={**report.terms},
+            extras={**report.terms, **report.load_range},
             skip_cause=report.spike if report.is_finite else "not_finite",
             spike_limit=settings.limits[report.spike == "grad_norm_spike"] if report.spike else None,
             layer_grad_norms=gradients,

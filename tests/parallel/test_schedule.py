@@ -1,4 +1,4 @@
-from itertools import accumulate
+from itertools import accumulate, combinations
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 
 from gpt_static import RunError
 from gpt_static.parallel.pairing import Collective, play
-from gpt_static.parallel.schedule import Task, evaluation_schedule, layers_of_stages, most_waiting, training_schedule
+from gpt_static.parallel.schedule import (
+    Task,
+    evaluation_schedule,
+    idle_share,
+    layers_of_stages,
+    most_waiting,
+    training_schedule,
+)
 from tools.benchmarks.bubble import simulated_bubble
 
 STAGES, MICRO_BATCHES = st.integers(1, 9), st.integers(1, 20)
@@ -88,6 +95,37 @@ def test_the_bubble_is_what_theory_says(stages, groups, chunks):
     count = stages * groups
     bubble = simulated_bubble(training_schedule(stages, count, chunks))
     assert bubble == pytest.approx((stages - 1) / (chunks * count + stages - 1))
+    assert bubble == pytest.approx(idle_share(stages, count, chunks, False))
+
+
+PIPELINES = st.one_of(
+    st.tuples(st.integers(2, 9), MICRO_BATCHES, st.just(1)),
+    st.tuples(st.integers(2, 6), st.integers(1, 4), st.integers(2, 4)).map(lambda t: (t[0], t[0] * t[1], t[2])),
+)
+
+
+@given(PIPELINES)
+def test_zero_bubble_never_deadlocks_and_idles_less(pipeline):
+    (stages, count, chunks), orders = pipeline, training_schedule(*pipeline, zero_bubble=True)
+    assert play_transfers(orders) == 2 * count * (stages * chunks - 1)
+    assert simulated_bubble(orders) == pytest.approx(idle_share(*pipeline, True))
+    assert simulated_bubble(orders) < simulated_bubble(training_schedule(*pipeline))
+
+
+@given(PIPELINES)
+def test_zero_bubble_only_adds_weight_jobs_and_few_of_them_wait(pipeline):
+    _, count, chunks = pipeline
+    both = zip(training_schedule(*pipeline, zero_bubble=True), training_schedule(*pipeline), strict=True)
+    for stage, (order, plain) in enumerate(both):
+        for chunk in range(chunks):
+            wanted = [task.job for task in plain[:-1] if task[1:] == (0, chunk)] + ["weights"] * bool(stage or chunk)
+            for index in range(count):
+                assert [task.job for task in order[:-1] if task[1:] == (index, chunk)] == wanted
+        split = (task.job for task in order if stage or task.chunk)
+        assert max(accumulate({"backward": 1, "weights": -1}.get(job, 0) for job in split), default=0) <= stage + 1
+        # The last micro-batch's job starts the early reductions, so no other may follow it.
+        weights = [task for task in order if task.job == "weights"]
+        assert all(a.micro_batch < b.micro_batch for a, b in combinations(weights, 2) if a.chunk == b.chunk)
 
 
 @given(STAGES, st.integers(1, 3), st.integers(0, 30))

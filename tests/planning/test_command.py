@@ -92,6 +92,29 @@ def test_training_flags_reach_the_command(capsys):
     assert best["memory_bytes"]["optimizer"] == 0 < best["offloaded_bytes"]
 
 
+def test_experts_are_spread_and_cost_what_a_token_meets(capsys):
+    flags = "--model_name_or_path Mixtral-8x7B --devices 16 --device h100 --max_seq_len 2048 --micro_batch_size 1"
+    answer, config = planned(capsys, f"{flags} --ep_degree 8")
+    assert {each["ep_degree"] for each in answer["layouts"]} == {8} == {config.parallel.ep_degree}
+    assert answer["parameters"] == 46_702_792_704
+    least = 6 * 12.9e9 * config.batch.global_batch_size * 2048 / (16 * 494e12)
+    assert least < answer["layouts"][0]["step_seconds"] < 3 * least
+
+
+def test_long_samples_are_sliced_and_pipelines_fill_their_bubble(capsys):
+    flags = "--model_name_or_path Llama-3.2-1B --devices 8 --device h100 --max_seq_len 131072 --global_batch_size 8"
+    whole, sliced = (
+        planned(capsys, f"{flags} --use_recompute false --memory_gb 900 --cp_degree {cp}") for cp in (1, 8)
+    )
+    assert sliced[1].parallel.cp_degree == 8
+    alone = next(each for each in whole[0]["layouts"] if each["mp_degree"] == each["pp_degree"] == 1)
+    assert sliced[0]["layouts"][0]["memory_bytes"]["activations"] < alone["memory_bytes"]["activations"] / 4
+    flags = "--model_name_or_path gpt2-en --devices 2 --device h100 --global_batch_size 4 --micro_batch_size 1"
+    for given, schedule, bubble in (("", "zero_bubble", 2 / 38), ("--pp_schedule 1F1B", "1F1B", 3 / 39)):
+        piped = next(each for each in planned(capsys, f"{flags} {given}")[0]["layouts"] if each["pp_degree"] == 2)
+        assert (piped["pp_schedule"], piped["pipeline_bubble"]) == (schedule, pytest.approx(bubble))
+
+
 def test_checkpoint_size_is_that_of_a_real_one(capsys, workspace):
     saved = workspace.train(max_steps=1, eval_iters=0).tensors(1)
     capsys.readouterr()
@@ -117,6 +140,8 @@ def test_nothing_fits_and_the_advice_holds(capsys):
         ("--devices 1 --device h100 --use_amp false --amp_level O2", "--use_amp"),
         ("--devices 1 --no_recompute_layers 12", "run from 0 to 11"),
         ("--devices 1 --use_recompute false --recompute_granularity full", "Drop one"),
+        ("--devices 2 --ep_degree 2", "has no experts"),
+        ("--devices 3 --cp_degree 2", "No layout of --devices 3 with --cp_degree 2"),
         ("--devices 1 --train_tokens 0", "--train_tokens"),
         ("--devices 13 --global_batch_size 8", "No layout of --devices 13"),
         ("--devices 1 --micro_batch_size many", "a whole number or auto"),

@@ -12,6 +12,7 @@ from gpt_static.config.layout import Layout, choose_layout, divisors
 from gpt_static.config.train import BatchOptions, DeviceOptions, OptimizerOptions, ParallelOptions, train_config
 from gpt_static.interchange.origin import open_model
 from gpt_static.model.families.gpt import GPT
+from gpt_static.model.families.qwen3_moe import Qwen3Moe
 from gpt_static.optim.adamw import AdamW
 from gpt_static.optim.muon import Muon
 from gpt_static.optim.optimizer import Optimizer
@@ -53,6 +54,20 @@ def test_state_is_what_the_buckets_allocate(optimizer, hardware, stage, pp, mp):
         buffers = [buffer for bucket in worker.buckets for buffer in bucket.buffers()]
         own = workload.stages(layout)[worker.rings.stage]
         assert stage_memory(workload, Choice(layout, stage), own).state == size_of(buffers)
+
+
+@pytest.mark.parametrize("hardware", PRECISIONS)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(("dp", "sharding", "ep"), [(1, 2, 1), (1, 2, 2), (2, 2, 4), (1, 4, 2), (2, 1, 2)])
+def test_the_state_of_experts_is_what_the_buckets_allocate(hardware, stage, dp, sharding, ep):
+    sizes = {"vocab_size": 1024, "hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+    model = Qwen3Moe(**sizes, num_experts=8, moe_intermediate_size=128, mlp_only_layers=(1,)).build()
+    layout, parallel = Layout(dp, sharding, 1, 2, 1, 2, cp=2, ep=ep), ParallelOptions(sharding_stage=stage)
+    strategy, muon = make_strategy(layout, parallel, hardware, Device("cpu")), Muon(OptimizerOptions())
+    worker = Placement(model, muon, 64, strategy, Topology(layout).rings(layout.workers - 1), Device("cpu"))
+    expected = size_of(buffer for bucket in worker.buckets for buffer in bucket.buffers())
+    found = peak_memory(Workload(model, muon, 64, False, hardware), Choice.of(layout, parallel)).state
+    assert found == pytest.approx(expected, abs=4096)  # The head norms are padded.
 
 
 def size_of(buffers):

@@ -3,11 +3,11 @@
 import os
 
 from tests.support.layouts import NO_DROPOUT, flags_of
-from tests.support.runs import LLAMA, Result, Workspace, as_arguments, run_command
+from tests.support.runs import LLAMA, MIXTRAL, Result, Workspace, as_arguments, run_command
 
 # Heads of 8, which flash attention takes.
 SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 4}
-FAMILIES = {"gpt": SIZES, "llama": LLAMA | SIZES}
+FAMILIES = {"gpt": SIZES, "llama": LLAMA | SIZES, "mixtral": MIXTRAL | SIZES}
 SETTINGS = NO_DROPOUT | {"global_batch_size": 8, "eval_freq": 3}
 
 

@@ -58,6 +58,7 @@ def test_fp32_matches_one_cpu_worker(accelerator, on_cpu, tmp_path, family, layo
         ("gpt", "sh2 stage1", O1 | HALF | BOTH_DROPOUTS),
         ("gpt", "sh2 stage2 mp2 sequence1", O2),
         ("gpt", "sh2 stage3", O2 | BOTH_DROPOUTS),
+        ("llama", "cp2", O2),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -72,6 +73,15 @@ def test_amp_matches_one_cpu_worker(accelerator, on_cpu, tmp_path, family, layou
     assert found.keys() == wanted.keys()
     for name, values in wanted.items():
         assert np.linalg.norm(found[name] - values) <= 0.2 * np.linalg.norm(values), name
+
+
+def test_experts_slices_and_zero_bubble_match_one_cpu_worker(accelerator, on_cpu, tmp_path):
+    workspace, flags = workspace_of("mixtral", tmp_path), {"document_mask": True, "overlap_comm": True}
+    train(workspace, accelerator | {"SIMULATED_ORDER": "early"}, "run", "dp2 ep2 pp2 zb", max_steps=3, **flags)
+    run = train(workspace, accelerator, "run", "sh2 stage2 ep2 cp2 recompute1", **flags)
+    assert_same_run(run, on_cpu("mixtral", document_mask=True))
+    program = (run.folder / "program_desc" / "main_program.txt.0").read_text()
+    assert "pd_op.all_to_all" in program and "custom_op" not in program
 
 
 def test_a_gpu_s_defaults_match_one_cpu_worker_with_stock_ops_alone(accelerator, on_cpu, tmp_path):

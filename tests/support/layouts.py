@@ -8,15 +8,16 @@ import pytest
 
 # The key bias has no true gradient, and Adam would turn its rounding noise into full steps at a tiny epsilon.
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "adam_epsilon": 1e-5, "max_steps": 6}
-DEGREES = {"dp": "dp_degree", "sh": "sharding_degree", "pp": "pp_degree", "mp": "mp_degree"}
+DEGREES = {"dp": "dp_degree", "sh": "sharding_degree", "pp": "pp_degree", "mp": "mp_degree", "cp": "cp_degree"}
 OTHERS = {"stage": "sharding_stage", "micro": "micro_batch_size", "recompute": "use_recompute"}
 OTHERS |= {"virtual": "virtual_pp_degree", "sequence": "sequence_parallel"}
-OTHERS |= {"overlap": "overlap_comm", "offload": "optimize_offload"}
+OTHERS |= {"overlap": "overlap_comm", "offload": "optimize_offload", "ep": "ep_degree"}
 
 
 def flags_of(layout):
     names = DEGREES | OTHERS
-    return {names[word]: int(number) for word, number in re.findall(r"([a-z]+)(\d+)", layout)}
+    flags = {names[word]: int(number) for word, number in re.findall(r"([a-z]+)(\d+)", layout)}
+    return flags | ({"pp_schedule": "zero_bubble"} if "zb" in layout.split() else {})
 
 
 def launch(workspace, name, layout, **changes):

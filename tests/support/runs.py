@@ -29,6 +29,9 @@ SIZES = {
     "eos_token_id": 60,
 }
 LLAMA = {"model_type": "llama", "num_key_value_heads": 2, "intermediate_size": 51, "rope_theta": 100.0}
+MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "router_aux_loss_coef": 0.1}
+QWEN3_MOE = LLAMA | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 13}
+QWEN3_MOE |= {"mlp_only_layers": [1], "router_aux_loss_coef": 0.1}
 
 
 def write_model(folder, **changes):

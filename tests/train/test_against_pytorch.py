@@ -28,6 +28,8 @@ def rotary(model_type, rope_type="default", scaling=None, **others):
 # Of each head's pairs, some turn often within the original length, some seldom, and some in between.
 BANDS = {"factor": 4.0, "low_freq_factor": 0.2, "high_freq_factor": 1.0, "original_max_position_embeddings": 8}
 YARN = {"factor": 2.0, "original_max_position_embeddings": 8}
+SPARSE = {"router_aux_loss_coef": 0.0}
+SMALL_EXPERTS = SPARSE | {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
 EVERYWHERE = {
     "qwen2": rotary("qwen2", tie_word_embeddings=True),
     "qwen3": rotary("qwen3", head_dim=12, eos_token_id=[60, 7]),
@@ -38,6 +40,9 @@ EVERYWHERE = {
 MODELS = EVERYWHERE | {
     "gpt2": SIZES | {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "llama": rotary("llama"),
+    "mixtral": rotary("mixtral", num_local_experts=4, **SPARSE),
+    "qwen3_moe": rotary("qwen3_moe", num_experts=8, norm_topk_prob=True, head_dim=12, **SMALL_EXPERTS),
+    "some blocks sparse": rotary("qwen3_moe", num_experts=6, mlp_only_layers=[0], **SMALL_EXPERTS),
     "yarn by default": rotary("qwen2", "yarn", YARN),
     "yarn with a factor": rotary("qwen2", "yarn", YARN | {"attention_factor": 1.5, "truncate": False}),
     "yarn with mscale": rotary("qwen2", "yarn", YARN | {"mscale": 3.0, "mscale_all_dim": 0.5}),

@@ -18,6 +18,7 @@ from gpt_static.interchange.origin import open_model
 from tests.support.runs import ROOT
 
 WORKERS = {"single_device": 1, "data_parallel_8": 8, "sharding_8": 8, "hybrid_3d_8": 8, "multi_node": 32}
+WORKERS |= {"experts_8": 8, "long_context_8": 8}
 
 
 @pytest.mark.parametrize(("name", "workers"), WORKERS.items())

@@ -16,7 +16,8 @@ namespace {
 // collective is rewritten to a Gloo op first.
 void declare_16_bit_collectives() {
   const auto key = [](DataType type) { return phi::KernelKey(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, type); };
-  for (const char* name : {"all_reduce", "all_gather", "reduce_scatter", "send_v2", "recv_v2", "c_identity"}) {
+  for (const char* name :
+       {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_v2", "recv_v2", "c_identity"}) {
     phi::KernelKeyMap& registered = phi::KernelFactory::Instance().kernels()[name];
     const phi::Kernel wide = registered[key(DataType::FLOAT32)];
     for (const DataType type : {DataType::BFLOAT16, DataType::FLOAT16}) registered.emplace(key(type), wide);

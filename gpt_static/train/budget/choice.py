@@ -67,7 +67,7 @@ class Budget:
             )
         train = split_stages(config, {1: mixtures[1]}, seq_len or recipe.context(1))[0].train
         tokens = 1 / sum(share**2 / train.parts[name].tokens for name, share in train.shares.items())
-        others = parallel.pp_degree * parallel.mp_degree
+        others = parallel.replica_workers
         replicas = max(1, workers // others) if workers else (parallel.dp_degree or 1) * parallel.sharding_degree
         return cls(config, vocab_size, tokens, seq_len, replicas)
 
@@ -82,7 +82,7 @@ class Budget:
         if not self.config.model.model_name_or_path:
             layers = max(parallel.pp_degree * parallel.virtual_pp_degree, 1 + max((0, *parallel.no_recompute_layers)))
             shape = recipe.choose_shape(flops, self.vocab_size, seq_len, self.corpus_tokens)
-            shape = shape.split_among(layers, parallel.mp_degree)
+            shape = shape.split_among(layers, parallel.mp_degree * parallel.cp_degree)
             flops = min(flops, recipe.MOST_PASSES * self.corpus_tokens * shape.token_flops(self.vocab_size, seq_len))
         is_fixed = "micro_batch_size" in self.config.given and batch.micro_batch_size != "auto"
         grain = self.replicas * least_micro_batches(parallel.pp_degree) * int(batch.micro_batch_size if is_fixed else 1)

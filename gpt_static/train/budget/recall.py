@@ -10,7 +10,16 @@ from gpt_static.config.train import TrainConfig, given_flags, train_config
 from gpt_static.errors import InputError
 from gpt_static.train.report.run_config import RUN_CONFIG
 
-_LAYOUT = ("dp_degree", "sharding_degree", "pp_degree", "virtual_pp_degree", "mp_degree")
+_LAYOUT = (
+    "dp_degree",
+    "sharding_degree",
+    "pp_degree",
+    "virtual_pp_degree",
+    "mp_degree",
+    "cp_degree",
+    "ep_degree",
+    "pp_schedule",
+)
 
 
 def recall(config: TrainConfig, workers: int | None) -> TrainConfig:
@@ -36,7 +45,7 @@ def recall(config: TrainConfig, workers: int | None) -> TrainConfig:
     if "num_train_epochs" in given:
         kept.pop("max_steps", None)
     now = config.parallel
-    others = now.sharding_degree * now.pp_degree * now.mp_degree
+    others = now.sharding_degree * now.replica_workers
     now = replace(now, dp_degree=now.dp_degree or (workers or others) // others)
     if "global_batch_size" in given or any(getattr(now, name) != getattr(then.parallel, name) for name in _LAYOUT):
         kept["micro_batch_size"] = "auto"

@@ -111,9 +111,12 @@ def _idle_stages(inputs: RunInputs) -> Iterator[str]:
 
 def describe_model(model: Model, origin: str) -> str:
     config = model.config
+    experts = f", {config.active_experts} of {config.experts} experts: {model.active_size:,} a token" * bool(
+        config.experts
+    )
     return (
         f"Model: {model.size:,} parameters ({config.num_hidden_layers} layers, hidden {config.hidden_size}, "
-        f"{config.num_attention_heads} heads, vocabulary {config.vocab_size}), from {origin}"
+        f"{config.num_attention_heads} heads, vocabulary {config.vocab_size}{experts}), from {origin}"
     )
 
 
@@ -134,6 +137,8 @@ def idle_flags(config: TrainConfig, strategy: Strategy) -> Iterator[str]:
         yield from ["--sharding_stage (with --sharding_degree 1)"] * (parallel.sharding_stage != 1)
     if parallel.sequence_parallel and parallel.mp_degree == 1:
         yield "--sequence_parallel (with --mp_degree 1)"
+    if parallel.pp_schedule != "1F1B" and parallel.pp_degree == 1:
+        yield "--pp_schedule (with --pp_degree 1)"
     if not parallel.use_recompute:
         finer = changed(parallel, ParallelOptions(), "recompute_granularity", "no_recompute_layers")
         yield from (f"{flag} (without --use_recompute)" for flag in finer)

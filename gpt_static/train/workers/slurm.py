@@ -54,7 +54,7 @@ class Task:
         degrees = config.parallel
         if gpus and degrees.dp_degree is None:
             return gpus
-        needed = (degrees.dp_degree or 1) * degrees.sharding_degree * degrees.pp_degree * degrees.mp_degree
+        needed = (degrees.dp_degree or 1) * degrees.sharding_degree * degrees.replica_workers
         return 1 if needed % self.size else needed // self.size
 
 

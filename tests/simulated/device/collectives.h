@@ -66,6 +66,13 @@ class Collective {
     });
   }
 
+  void all_to_all() {
+    const size_t bytes = bytes_of(input(0)) / ring().size, first = ring().rank * bytes;
+    exchange("all_to_all", [bytes, first, out = output(0)](const Ring::Parts& parts) {
+      for (size_t rank = 0; rank < parts.size(); ++rank) std::memcpy(out + rank * bytes, parts[rank] + first, bytes);
+    });
+  }
+
   void identity() {
     const char* in = behind(input(0).data());
     scheduler().launch(stream_of(device_),

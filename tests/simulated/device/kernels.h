@@ -33,6 +33,7 @@ inline phi::KernelFn function_of(const std::string& name, DataType type, const p
       {"all_reduce", &Collective::all_reduce},
       {"all_gather", &Collective::all_gather},
       {"reduce_scatter", &Collective::reduce_scatter},
+      {"all_to_all", &Collective::all_to_all},
       {"c_identity", &Collective::identity},
       {"c_softmax_with_cross_entropy", &Collective::cross_entropy},
       {"c_softmax_with_cross_entropy_grad", &Collective::cross_entropy_grad},

@@ -1,0 +1,115 @@
+"""Takes each token to the experts that it chose, and their results back. No token is dropped.
+
+The choices are sorted by expert, and each expert multiplies its own run of rows. Every move is a look-up of rows, and
+its gradient is the opposite move, so nothing is added in an order that could vary.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpt_static.backend import collectives, ops
+from gpt_static.backend import routing_ops as rows
+from gpt_static.backend.backward import Composite
+from gpt_static.backend.collectives import Ring
+from gpt_static.backend.graph import Value, dtype_of
+
+
+def own_experts(experts: int, ring: Ring) -> range:
+    each = experts // ring.size
+    return range(ring.rank * each, (ring.rank + 1) * each)
+
+
+class _Trip(NamedTuple):
+    """The rows to look up before and after an all-to-all."""
+
+    packing: Value
+    unpacking: Value
+
+
+class Dispatch:
+    def __init__(
+        self, chosen: Value, experts: int, ring: Ring, composites: list[Composite], *, has_spares: bool
+    ) -> None:
+        """`chosen` is [tokens, active].
+
+        With `has_spares`, each expert gets one more row, whose gradient is zero. No weight's gradient is then a product
+        over no rows, which GPU libraries refuse.
+        """
+        self._ring, self._composites, self._own = ring, composites, own_experts(experts, ring)
+        self._tokens, self._active = chosen.shape
+        choices = ops.reshape(chosen, [-1])
+        ordered, self._order = rows.sort(ops.concat([choices, *[rows.count_to(experts)] * has_spares], 0))
+        places = rows.sort(self._order)[1]
+        self._has_spares, self._lengths = has_spares, rows.tally(ordered, experts)
+        if has_spares:
+            places = ops.split(places, [choices.shape[0], experts], 0)[0]
+        self._places = ops.reshape(places, chosen.shape)
+        if ring.size > 1:
+            self._out, self._back, self._lengths = _trips(self._lengths, self._order.shape[0], ring)
+
+    def to_experts(self, x: Value) -> dict[int, Value]:
+        """[tokens, features] -> the rows of each of this worker's experts."""
+        tokens = rows.quotient(self._order, self._active)
+        parts = self._deal(x, rows.at_most(tokens, rows.number(self._tokens - 1)) if self._has_spares else tokens)
+
+        def backward(gradients: Sequence[Value]) -> list[Value]:
+            return [rows.mix(self._collect(gradients), ops.constant(1, [self._tokens, self._active], dtype_of(x)))]
+
+        self._composites.append(Composite([x], parts, backward))
+        return dict(zip(self._own, parts, strict=True))
+
+    def from_experts(self, parts: Sequence[Value]) -> Value:
+        """Their results -> [tokens, active, features]"""
+        results = self._collect(parts)
+
+        def backward(gradients: Sequence[Value]) -> list[Value]:
+            choices, features = self._tokens * self._active, results.shape[2]
+            flat, zeros = (
+                ops.reshape(gradients[0], [choices, features]),
+                ops.constant(0, [1, features], dtype_of(results)),
+            )
+            return self._deal(ops.concat([flat, zeros], 0), rows.at_most(self._order, rows.number(choices)))
+
+        self._composites.append(Composite(parts, [results], backward))
+        return results
+
+    def _deal(self, x: Value, sources: Value) -> list[Value]:
+        """`sources` has the row of `x` for each sorted choice."""
+        if self._ring.size > 1:
+            packed = ops.embedding(x, rows.take(sources, self._out.packing))
+            x, sources = collectives.all_to_all(packed, self._ring), self._out.unpacking
+        return [ops.embedding(x, own) for own in rows.cut(sources, self._lengths)]
+
+    def _collect(self, parts: Sequence[Value]) -> Value:
+        x, places = ops.concat(parts, 0), self._places
+        if self._ring.size > 1:
+            x = collectives.all_to_all(ops.embedding(x, self._back.packing), self._ring)
+            places = ops.reshape(rows.take(self._back.unpacking, ops.reshape(places, [-1])), places.shape)
+        return ops.embedding(x, places)
+
+
+def _trips(counts: Value, choices: int, ring: Ring) -> tuple[_Trip, _Trip, Value]:
+    """From this rank's rows for each expert: the trip to the owners, the trip back, and the rows of each own expert.
+
+    Paddle's static all-to-all sends equal parcels. So all are as long as the longest, and filled up with any rows.
+    """
+    ranks, each = ring.size, counts.shape[0] // ring.size
+    everyones = ops.reshape(collectives.all_gather(counts, ring), [ranks, ranks, each])  # From, to, expert.
+    parcels = rows.total(everyones)
+    room = rows.largest(parcels)
+    rooms, firsts = ops.multiply(ops.constant(1, [ranks], "int64"), room), ops.multiply(rows.count_to(ranks), room)
+    sent = ops.reshape(ops.split(parcels, [1] * ranks, 0)[ring.rank], [ranks])
+    packing = rows.at_most(rows.runs(rows.starts_of(sent), rooms), rows.number(choices - 1))
+
+    by_sender = ops.reshape(ops.split(everyones, [1] * ranks, 1)[ring.rank], [ranks, each])
+    by_expert = rows.transposed(by_sender)
+    arrivals = ops.add(rows.starts_of(by_sender), ops.reshape(firsts, [ranks, 1]))
+    out = _Trip(packing, rows.runs(rows.transposed(arrivals), by_expert))
+
+    # On the way back, each parcel has one more run, which fills it up.
+    in_order = ops.reshape(by_expert, [ranks * each])
+    starts = rows.transposed(ops.reshape(rows.starts_of(in_order), [each, ranks]))
+    starts = ops.concat([starts, ops.constant(0, [ranks, 1], "int64")], 1)
+    lengths = ops.concat([by_sender, ops.subtract(room, rows.total(by_sender))], 1)
+    packing = rows.at_most(rows.runs(starts, lengths), ops.subtract(rows.total(in_order), rows.number(1)))
+    return out, _Trip(packing, rows.runs(firsts, sent)), ops.reshape(rows.total(by_expert), [each])
