@@ -52,8 +52,8 @@ def training_schedule(stages: int, micro_batches: int, chunks: int = 1, zero_bub
         ticks += [[task._replace(job=WEIGHTS)] for task in backward[-stage:]] if zero_bubble and stage else []
         orders.append(ticks)
     first, *others = _with_transfers(orders, chunks)
-    # Nothing waits for the model's first chunk, so its backward job stays whole, and takes two ticks.
-    return [[task for task in first if task.job != WEIGHTS or task.chunk], *others]
+    # The first stage puts nothing off, so its backward jobs stay whole, and take two ticks.
+    return [[task for task in first if task.job != WEIGHTS], *others]
 
 
 def evaluation_schedule(stages: int, micro_batches: int, chunks: int = 1) -> list[list[Task]]:

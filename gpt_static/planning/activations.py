@@ -103,7 +103,7 @@ class Activations:
     def _put_off(self) -> int:
         """What waits for the weights' jobs. A layer's inputs and output gradients are about as much as it keeps."""
         layout, stage = self.choice.layout, self.stage
-        if not layout.zero_bubble or (stage.index == 0 and layout.chunks == 1):
+        if not layout.zero_bubble or stage.index == 0:
             return 0
         spare = layout.chunks * layout.micro_batches
         spare -= most_waiting(stage.index, layout.pp, layout.micro_batches, layout.chunks)

@@ -214,15 +214,21 @@ class Workload:
         ]
 
     def distinct_stages(self, choice: Choice) -> Iterable[Stage]:
-        """Of stages with equal parameters and recomputation, the earliest: it holds the most micro-batches."""
+        """Of stages with equal parameters and recomputation, the earliest: it holds the most micro-batches.
+
+        With zero bubble the latest too, which puts off the most; or all, where the pipeline never fills.
+        """
         layout = choice.layout
-        key = layout.pp, layout.mp, layout.chunks, layout.ep, choice.recompute
+        if layout.zero_bubble and layout.micro_batches < 3 * layout.pp:
+            return self.stages(layout)
+        key = layout.pp, layout.mp, layout.chunks, layout.ep, layout.zero_bubble, choice.recompute
         if key not in self._distinct:
             kinds = {
-                (each.lengths, choice.recomputed(each), each.blocks, each.tables, each.is_last): each
-                for each in reversed(self.stages(layout))
+                (way, each.lengths, choice.recomputed(each), each.blocks, each.tables, each.is_last): each
+                for way in ((-1, 1) if layout.zero_bubble else (-1,))
+                for each in self.stages(layout)[::way]
             }
-            self._distinct[key] = list(kinds.values())
+            self._distinct[key] = list({each.index: each for each in kinds.values()}.values())
         return self._distinct[key]
 
 

@@ -88,7 +88,7 @@ class _Builder:
     def backward(self) -> None:
         for chunk in reversed(self._placement.chunks):
             gradient = self._head_gradient if chunk.is_last else self._receive(BACKWARD, chunk)
-            is_split = self._placement.strategy.zero_bubble and not chunk.is_first
+            is_split = self._placement.strategy.zero_bubble and self._placement.rings.stage > 0
             self._later = [] if is_split else None
             with self.graph.job(job_name(BACKWARD, chunk.index)):
                 coming = chunk.body[::-1]

@@ -118,11 +118,11 @@ def test_zero_bubble_only_adds_weight_jobs_and_few_of_them_wait(pipeline):
     both = zip(training_schedule(*pipeline, zero_bubble=True), training_schedule(*pipeline), strict=True)
     for stage, (order, plain) in enumerate(both):
         for chunk in range(chunks):
-            wanted = [task.job for task in plain[:-1] if task[1:] == (0, chunk)] + ["weights"] * bool(stage or chunk)
+            wanted = [task.job for task in plain[:-1] if task[1:] == (0, chunk)] + ["weights"] * bool(stage)
             for index in range(count):
                 assert [task.job for task in order[:-1] if task[1:] == (index, chunk)] == wanted
-        split = (task.job for task in order if stage or task.chunk)
-        assert max(accumulate({"backward": 1, "weights": -1}.get(job, 0) for job in split), default=0) <= stage + 1
+        waiting = accumulate({"backward": 1, "weights": -1}.get(task.job, 0) for task in order)
+        assert stage == 0 or max(waiting) <= stage + 1
         # The last micro-batch's job starts the early reductions, so no other may follow it.
         weights = [task for task in order if task.job == "weights"]
         assert all(a.micro_batch < b.micro_batch for a, b in combinations(weights, 2) if a.chunk == b.chunk)

@@ -102,7 +102,7 @@ def test_experts_are_spread_and_cost_what_a_token_meets(capsys):
 
 
 def test_long_samples_are_sliced_and_pipelines_fill_their_bubble(capsys):
-    flags = "--model_name_or_path Llama-3.2-1B --devices 8 --device h100 --max_seq_len 131072 --global_batch_size 8"
+    flags = "--model_name_or_path Llama-3.2-1B --devices 8 --device h100 --max_seq_len 131072 --micro_batch_size 1"
     whole, sliced = (
         planned(capsys, f"{flags} --use_recompute false --memory_gb 900 --cp_degree {cp}") for cp in (1, 8)
     )

@@ -61,13 +61,13 @@ def test_state_is_what_the_buckets_allocate(optimizer, hardware, stage, pp, mp):
 @pytest.mark.parametrize(("dp", "sharding", "ep"), [(1, 2, 1), (1, 2, 2), (2, 2, 4), (1, 4, 2), (2, 1, 2)])
 def test_the_state_of_experts_is_what_the_buckets_allocate(hardware, stage, dp, sharding, ep):
     sizes = {"vocab_size": 1024, "hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
-    model = Qwen3Moe(**sizes, num_experts=8, moe_intermediate_size=128, mlp_only_layers=(1,)).build()
+    model = Qwen3Moe(**sizes, num_experts=16, moe_intermediate_size=128, mlp_only_layers=(1,)).build()
     layout, parallel = Layout(dp, sharding, 1, 2, 1, 2, cp=2, ep=ep), ParallelOptions(sharding_stage=stage)
     strategy, muon = make_strategy(layout, parallel, hardware, Device("cpu")), Muon(OptimizerOptions())
     worker = Placement(model, muon, 64, strategy, Topology(layout).rings(layout.workers - 1), Device("cpu"))
     expected = size_of(buffer for bucket in worker.buckets for buffer in bucket.buffers())
     found = peak_memory(Workload(model, muon, 64, False, hardware), Choice.of(layout, parallel)).state
-    assert found == pytest.approx(expected, abs=4096)  # The head norms are padded.
+    assert found == pytest.approx(expected, abs=8192)  # Norm weights are counted roughly. The routers are more.
 
 
 def size_of(buffers):

@@ -12,10 +12,10 @@ def simulated_bubble(orders: Sequence[Sequence[Task]]) -> float:
     """The share of a step for which a stage idles. A transfer takes no time, but its ends wait for each other."""
     stages = len(orders)
     places, clocks = [0] * stages, [0] * stages
-    split = {(stage, task.chunk) for stage, order in enumerate(orders) for task in order if task.job == WEIGHTS}
+    split = {stage for stage, order in enumerate(orders) for task in order if task.job == WEIGHTS}
 
     def cost(stage: int, task: Task) -> int:
-        return 1 if task.job in (BACKWARD, WEIGHTS) and (stage, task.chunk) in split else COSTS.get(task.job, 0)
+        return 1 if task.job in (BACKWARD, WEIGHTS) and stage in split else COSTS.get(task.job, 0)
 
     while any(place < len(order) for place, order in zip(places, orders, strict=True)):
         before = sum(places)

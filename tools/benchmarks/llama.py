@@ -14,10 +14,12 @@ from gpt_static.files import write_json
 from gpt_static.interchange.origin import open_model
 
 PRESET, SEQ_LEN, BATCH = "SmolLM2-135M", 256, 2
+PEER_PYTHON = str(Path(__file__).parents[2] / ".venv-transformers/bin/python")
 PEER = """
 import itertools, json, sys, torch, transformers
 sizes, seq_len, batch, mode = json.load(open(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
-model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, use_cache=False)).train()
+model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**sizes, use_cache=False))
+assert model.training and sizes.get("experts_implementation") in (None, model.config._experts_implementation)
 assert model.config._attn_implementation == "sdpa" and model.num_parameters() == int(sys.argv[5])
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.1, fused=True)
 forward = torch.compile(model) if mode == "compiled" else model
@@ -34,7 +36,7 @@ for step in itertools.count(1):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer_python", default=str(Path(__file__).parents[2] / ".venv-transformers/bin/python"))
+    parser.add_argument("--peer_python", default=PEER_PYTHON)
     parser.add_argument("--rounds", type=int, default=3)
     flags, config = parser.parse_args(), open_model(PRESET).config
     model = config.build()

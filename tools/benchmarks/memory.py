@@ -16,6 +16,7 @@ CASES: Mapping[str, tuple[Shape, Sequence[Mapping[str, object]]]] = {
     "amp": (ACTIVATION_HEAVY, [{}, *({"use_amp": 1, "amp_level": level} for level in ("O1", "O2"))]),
     "sharding": (WEIGHT_HEAVY, [{}, *({"sharding_degree": 4, "sharding_stage": stage} for stage in (1, 2, 3))]),
     "sequence": (ACTIVATION_HEAVY, [{"mp_degree": 2}, {"mp_degree": 2, "sequence_parallel": 1}]),
+    "context": (Shape(8, 256, 4, 8192, 1, 256), [{}, {"cp_degree": 2}]),
     "pipeline": (ACTIVATION_HEAVY, [{"pp_degree": 2, "global_batch_size": 8 * count} for count in (4, 16)]),
 }
 
