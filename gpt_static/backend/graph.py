@@ -79,6 +79,7 @@ class Graph:
         self._job_tags: dict[str, int] = {}
         self._declared: dict[str, Value] = {}
         self._variables = 0
+        self._kept: set[int] = set()
         self._first_of_type: dict[tuple[tuple[int, ...], str], tuple[Operation, Any]] = {}
         self._aside: Program = paddle.static.Program()
 
@@ -163,11 +164,16 @@ class Graph:
         self._first_of_type[variable.shape, variable.dtype] = value.get_defining_op(), value.type()
         return value
 
+    def keep(self, value: Value) -> Value:
+        """For a collective whose result only some of its workers read. The others must take part all the same."""
+        self._kept.add(value.get_defining_op().id())
+        return value
+
     def drop_unused(self) -> None:
         """Remove the ops whose results nothing reads. The data holders stay."""
         for op in reversed(self.ops):
             has_effect = op.name().endswith("_") or op.name() == "pd_op.data" or op.num_results() == 0
-            if not has_effect and all(result.use_empty() for result in op.results()):
+            if not has_effect and op.id() not in self._kept and all(result.use_empty() for result in op.results()):
                 op.erase()
 
 

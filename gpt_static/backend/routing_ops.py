@@ -10,7 +10,9 @@ from gpt_static.backend.graph import Value
 def route(logits: Value, active: int, *, normalize: bool) -> tuple[Value, Value, Value]:
     """The probabilities [tokens, experts]; and the likeliest experts and their weights, [tokens, active]."""
     probabilities = _C_ops.softmax(logits, -1)
-    chosen = _C_ops.topk(probabilities, active, -1, True, True)[1]
+    # Not topk, which leaves open who wins a tie.
+    ranked, others = _C_ops.argsort(probabilities, -1, True, True)[1], logits.shape[1] - active
+    chosen = ops.split(ranked, [active, others], 1)[0] if others else ranked
     weights = ops.pick(probabilities, chosen)
     return probabilities, chosen, _C_ops.divide(weights, ops.sum_features(weights)) if normalize else weights
 

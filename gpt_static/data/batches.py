@@ -83,10 +83,15 @@ def read_narrow(
         wide = read(np.arange(part.start, part.stop))
         if wide.max(initial=0) >= UNTRAINED:
             marks = np.zeros(ids.shape, np.uint8) if marks is None else marks
-            marks[row : row + rows], wide = wide >> _MARK_SHIFT, wide & ~MARKS
+            marks[row : row + rows], wide = wide >> _MARK_SHIFT, _unmarked(wide)
         check_id_range(wide, vocab_size, _SOURCE)
         ids[row : row + rows] = wide
     return ids, marks
+
+
+def _unmarked(windows: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A negative id has every mark's bit set, and stays as it is for the message."""
+    return np.where(windows < 0, windows, windows & ~MARKS)
 
 
 def check_id_range(ids: Ids, vocab_size: int, source: str) -> None:
@@ -112,7 +117,7 @@ def make_batch(windows: NDArray[np.int64], end_ids: Sequence[int], vocab_size: i
 
 
 def _marked_batch(windows: NDArray[np.int64], end_ids: Sequence[int], vocab_size: int, masking: Masking) -> Batch:
-    check_id_range(ids := windows & ~MARKS, vocab_size, _SOURCE)
+    check_id_range(ids := _unmarked(windows), vocab_size, _SOURCE)
     arrays = _index.batch_arrays(ids, None, vocab_size)
     assert arrays is not None
     batch, begins = Batch(*arrays), windows & BEGINS != 0

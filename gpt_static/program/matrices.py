@@ -51,7 +51,7 @@ class Round:
         """`directions` is this worker's shard or, if the bucket sums no gradients, each of its slots."""
         if bucket.sums_gradients:
             with self._graph.on(bucket.ring.lane):
-                whole = collectives.all_gather(directions[0], bucket.ring)
+                whole = self._graph.keep(collectives.all_gather(directions[0], bucket.ring))
             directions = _unflatten(whole, [slot.shape for slot in bucket.slots])
         for slot, direction in zip(bucket.slots, directions, strict=True):
             for matrix, part in zip(self._matrices[slot.name], _take_apart(slot, direction), strict=True):
@@ -65,7 +65,7 @@ class Round:
             return
         shapes = [each.part_shape for each in mine]
         with self._graph.on(ring.lane):
-            gathered = collectives.all_gather(_flatten([each.part for each in mine]), ring)
+            gathered = self._graph.keep(collectives.all_gather(_flatten([each.part for each in mine]), ring))
         parts, wholes = _unflatten(gathered, shapes * ring.size), {}
         for index, each in enumerate(mine):
             if each.rank == ring.rank:

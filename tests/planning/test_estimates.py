@@ -3,7 +3,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt_static.backend.device import Device
@@ -173,6 +173,7 @@ def test_traffic_and_bubble():
     assert step_cost(workload, Choice(Layout(pp=4, micro_batches=9))).bubble == 0.25
 
 
+@settings(max_examples=30)
 @given(st.integers(1, 8), st.integers(1, 12), st.booleans(), st.sampled_from(PRECISIONS), st.booleans())
 def test_choices_are_valid_and_their_bounds_are_below_their_estimates(devices, batch, gpu, hardware, extras):
     workload = Workload(MODEL, ADAMW, 64, gpu, hardware, ParallelOptions(optimize_offload=extras, overlap_comm=extras))

@@ -77,9 +77,10 @@ def test_amp_matches_one_cpu_worker(accelerator, on_cpu, tmp_path, family, layou
 
 def test_experts_slices_and_zero_bubble_match_one_cpu_worker(accelerator, on_cpu, tmp_path):
     workspace, flags = workspace_of("mixtral", tmp_path), {"document_mask": True, "overlap_comm": True}
+    flags |= {"seed": 1}  # With this one, no router comes within rounding of a tie.
     train(workspace, accelerator | {"SIMULATED_ORDER": "early"}, "run", "dp2 ep2 pp2 zb", max_steps=3, **flags)
     run = train(workspace, accelerator, "run", "sh2 stage2 ep2 cp2 recompute1", **flags)
-    assert_same_run(run, on_cpu("mixtral", document_mask=True))
+    assert_same_run(run, on_cpu("mixtral", document_mask=True, seed=1))
     program = (run.folder / "program_desc" / "main_program.txt.0").read_text()
     assert "pd_op.all_to_all" in program and "custom_op" not in program
 

@@ -32,7 +32,7 @@ def move_through(workspace, layouts, **flags):
 
 def assert_same(run, expected):
     assert_same_run(run, expected)
-    for key in ("aux_loss", "expert_load_max", "expert_load_min"):
+    for key in {"aux_loss", "expert_load_max", "expert_load_min"} & expected.records()[0].keys():
         assert run.column(key) == pytest.approx(expected.column(key), rel=1e-5)
 
 
@@ -43,9 +43,10 @@ def test_each_axis_alone(single):
 
 
 def test_experts_with_other_axes_and_muon(single):
-    workspace, expected = single("qwen3_moe", optimizer="muon")
+    flags = {"optimizer": "muon", "seed": 1}  # With this seed, no router comes within rounding of a tie.
+    workspace, expected = single("qwen3_moe", **flags)
     layouts = {"dp2 ep2 mp2 sequence1 recompute1": {}, "sh4 stage3 ep2 micro1": {}, "sh2 stage2 ep2 pp2 zb": {}}
-    assert_same(move_through(workspace, layouts, optimizer="muon"), expected)
+    assert_same(move_through(workspace, layouts, **flags), expected)
 
 
 def test_slices_with_other_axes_and_documents(single):

@@ -8,7 +8,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from harness import Shape, cpu_name, our_command, speedup, started, take_turns, write_inputs
+from harness import SHAPES, cpu_name, our_command, speedup, started, take_turns, write_inputs
 from llama import PEER, PEER_PYTHON
 
 from gpt_static.files import write_json
@@ -16,7 +16,6 @@ from gpt_static.model.families.llama import Llama
 from gpt_static.model.families.mixtral import Mixtral
 from gpt_static.model.rotary_decoder import shape
 
-SHAPE, INNER = Shape(4, 384, 6, 256, 8, 512), 768
 PATHS = ("eager", "grouped_mm", "grouped_mm+compiled")
 """transformers' `batched_mm` copies an expert's weights for each token, and does not fit in memory."""
 
@@ -28,25 +27,27 @@ def main() -> None:
         "--paths", nargs="*", default=PATHS, help="Of transformers: an experts_implementation[+compiled]."
     )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--shape", choices=SHAPES, default="small")
     flags = parser.parse_args()
-    sizes = shape(SHAPE.layers, SHAPE.hidden, SHAPE.heads, 2, INNER)
-    sizes |= {"vocab_size": SHAPE.vocabulary, "max_position_embeddings": SHAPE.seq_len}
-    configs = {"ours": Mixtral(**sizes), "dense": Llama(**sizes | {"intermediate_size": 2 * INNER})}
+    run = SHAPES[flags.shape]
+    sizes = shape(run.layers, run.hidden, run.heads, 2, 2 * run.hidden)
+    sizes |= {"vocab_size": run.vocabulary, "max_position_embeddings": run.seq_len}
+    configs = {"ours": Mixtral(**sizes), "dense": Llama(**sizes | {"intermediate_size": 4 * run.hidden})}
     with tempfile.TemporaryDirectory() as scratch:
         folder, commands = Path(scratch), {}
         for name, config in configs.items():
-            write_inputs(SHAPE, folder / name)
+            write_inputs(run, folder / name)
             write_json(folder / name / "config.json", config.hugging_face_config())
-            commands[name] = our_command(SHAPE, folder / name, folder / name / "run")
+            commands[name] = our_command(run, folder / name, folder / name / "run")
         for path in flags.paths:
             experts, _, mode = path.partition("+")
             own = {"experts_implementation": experts, "output_router_logits": True}
             write_json(folder / f"{path}.json", configs["ours"].hugging_face_config() | own)
-            arguments = folder / f"{path}.json", SHAPE.seq_len, SHAPE.batch, mode, configs["ours"].build().size
+            arguments = folder / f"{path}.json", run.seq_len, run.batch, mode, configs["ours"].build().size
             commands[path] = [flags.peer_python, "-c", PEER, *map(str, arguments)]
         with started(commands) as trainers:
             times = take_turns(trainers, flags.rounds, 2.0)
-    print(f"{cpu_name()}\n| Run | ms a step | Ours is faster by |\n|---|---|---|")
+    print(f"{cpu_name()}, {run}\n| Run | ms a step | Ours is faster by |\n|---|---|---|")
     for name, own in times.items():
         print(f"| {name} | {1000 * statistics.median(own):.0f} | {speedup(times['ours'], own)} |")
     ratios = {name: statistics.median(b / a for a, b in zip(times["ours"], times[name], strict=True)) for name in times}
