@@ -1,7 +1,7 @@
 """The bytes that a step holds for a while: what the backward pass will read, and each job's working space."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from gpt_static.model.head_runs import run_lengths
 from gpt_static.parallel.heads import hand_sizes
@@ -30,7 +30,7 @@ class Activations:
         passes = self.workload.model.config.block_passes
         return self._most_waiting(self._stream * (1 if self.choice.granularity == "full" else passes))
 
-    @property
+    @cached_property
     def backward(self) -> int:
         """The working space of a segment's backward pass."""
         work, stage = self.workload, self.stage
@@ -90,7 +90,7 @@ class Activations:
         waiting = own.held // layout.mp + own.held * (layout.mp > 1)  # Its parts, and those that it gathers.
         return 4 * (waiting + max(2 * self.stage.block, _STACK_COPIES * own.stack)) if own.elements else 0
 
-    @property
+    @cached_property
     def _tokens(self) -> int:
         return self.choice.layout.micro_batch_size * self.workload.seq_len // self.choice.layout.cp
 
@@ -109,12 +109,12 @@ class Activations:
         spare -= most_waiting(stage.index, layout.pp, layout.micro_batches, layout.chunks)
         return (min(stage.index, spare) + (self.choice.granularity == "full")) * max(stage.lengths) * self._layer
 
-    @property
+    @cached_property
     def _stream(self) -> int:
         """This worker's part of the residual stream."""
         return self._whole_stream // self.choice.layout.stream_shares
 
-    @property
+    @cached_property
     def _whole_stream(self) -> int:
         return self._tokens * self.workload.model.config.hidden_size * self.workload.storage_bytes
 
@@ -122,7 +122,7 @@ class Activations:
     def _columns(self) -> int:
         return -(-self.workload.model.config.vocab_size // self.choice.layout.mp)
 
-    @property
+    @cached_property
     def _logits(self) -> int:
         """Those that exist in fp32 at one time."""
         rows = self._tokens if self.workload.compute_bytes == 4 else run_lengths(self._tokens, self._columns)[0]
@@ -143,11 +143,11 @@ class Activations:
         waiting = most_waiting(self.stage.index, layout.pp, layout.micro_batches, layout.chunks)
         return min(waiting, layout.micro_batches) * 4 * layout.micro_batch_size * work.seq_len**2
 
-    @property
+    @cached_property
     def _layer(self) -> int:
         return self._block * self.workload.model.config.block_passes
 
-    @property
+    @cached_property
     def _recomputed_layer(self) -> int:
         """What is kept of one."""
         config = self.workload.model.config
@@ -174,7 +174,7 @@ class Activations:
         masks = normed * (config.hidden_dropout_prob > 0)
         return 2 * self._stream + self._tokens * ((normed + divided) * work.compute_bytes + masks)
 
-    @property
+    @cached_property
     def _repeated_heads(self) -> int:
         """The elements a token that context parallelism adds, where its ranks do not divide the heads."""
         config, layout = self.workload.model.config, self.choice.layout

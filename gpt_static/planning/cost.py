@@ -39,7 +39,9 @@ def step_cost(workload: Workload, choice: Choice) -> Cost:
     traffic, seconds = 0.0, 0.0
     for stage in workload.distinct_stages(choice):
         flows = _traffic(workload, choice, stage)
-        computing = layout.micro_batches * tokens * _token_flops(workload, choice, stage) / rates.flops
+        # Each expert that it holds has products of its own, however few rows they get.
+        thinness = 6 * rates.half_speed_tokens * (stage.blocks - stage.experts.active)
+        computing = layout.micro_batches * (tokens * _token_flops(workload, choice, stage) + thinness) / rates.flops
         waiting = 2 * offloaded_bytes(workload, choice, stage) / rates.host
         waiting += workload.transforms(layout, stage).flops / rates.flops
         for flow in flows:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, product
 
 from gpt_static.config.layout import MOST_MICRO_BATCHES, Layout, divisors
@@ -27,7 +27,19 @@ class Estimate:
 def rank(workload: Workload, devices: int, batch: BatchOptions, capacity: float) -> list[Estimate]:
     """The degrees that fit, fastest first, each with the best of its other settings."""
     alike = groupby(choices(workload, devices, batch), lambda choice: (choice.layout, choice.sharding_level))
-    fitting = [estimate for _, group in alike if (estimate := _first_fit(workload, group, capacity))]
+    fitting, too_large = [], set[object]()
+    for (layout, level), group in alike:
+        # Sizes come in rising order. Only a lone micro-batch can need less than smaller ones did.
+        state = str(layout), layout.chunks, level, layout.replicas == layout.micro_batches == 1
+        rest = state, layout.sequence_parallel, layout.zero_bubble
+        if too_large.isdisjoint((state, rest)) and not (
+            fitting and _outruns(workload, fitting[-1].choice, layout, level)
+        ):
+            choice, memory = _first_fit(workload, group, capacity)
+            if memory.fits(capacity):
+                fitting.append(Estimate(choice, memory, step_cost(workload, choice)))
+            else:
+                too_large.add(state if memory.state > USABLE_SHARE * capacity else rest)
     best: dict[str, Estimate] = {}
     for estimate in sorted(fitting, key=lambda each: (float(f"{each.cost.seconds:.9g}"), each.memory.total)):
         best.setdefault(str(estimate.choice.layout), estimate)
@@ -67,7 +79,7 @@ def _choices_on(workload: Workload, grid: Layout, sizes: Iterable[int], total: i
     """`grid` has the degrees that multiply to the devices."""
     config, fixed, pp = workload.model.config, workload.fixed, grid.pp
     spreads = [ep for ep in divisors(math.gcd(config.experts or 1, grid.replicas)) if fixed.get("ep_degree", ep) == ep]
-    schedules = [name == "zero_bubble" for name in ("1F1B", "zero_bubble") if fixed.get("pp_schedule", name) == name]
+    schedules = [name == "zero_bubble" for name in ("zero_bubble", "1F1B") if fixed.get("pp_schedule", name) == name]
     splits = (False, True) if grid.mp > 1 and workload.seq_len % (grid.mp * grid.cp) == 0 else (False,)
     for size, stage in product(sizes, (1, 2, 3) if grid.sharding > 1 else (0,)):
         count, (least, spare) = total // (grid.replicas * size), divmod(grain, grid.replicas * size)
@@ -79,15 +91,18 @@ def _choices_on(workload: Workload, grid: Layout, sizes: Iterable[int], total: i
             yield from (Choice(layout, stage, recompute) for recompute in workload.recomputing)
 
 
-def _first_fit(workload: Workload, group: Iterable[Choice], capacity: float) -> Estimate | None:
-    """Of choices that differ only in recomputing more and more, and so in being slower."""
+def _outruns(workload: Workload, found: Choice, layout: Layout, level: int) -> bool:
+    """Whether `layout` is the same but for its schedule, and could not make up for that by recomputing less."""
+    return not layout.zero_bubble and found == Choice(replace(layout, zero_bubble=True), level, workload.recomputing[0])
+
+
+def _first_fit(workload: Workload, group: Iterable[Choice], capacity: float) -> tuple[Choice, MemoryEstimate]:
+    """Of choices that differ only in recomputing more and more, and so in being slower. Or else the last one tried."""
     for choice in group:
         memory = peak_memory(workload, choice)
-        if memory.fits(capacity):
-            return Estimate(choice, memory, step_cost(workload, choice))
-        if memory.state > USABLE_SHARE * capacity:
+        if memory.fits(capacity) or memory.state > USABLE_SHARE * capacity:
             break
-    return None
+    return choice, memory
 
 
 def _chunk_counts(layers: int, pp: int) -> list[int]:

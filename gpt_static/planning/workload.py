@@ -216,10 +216,10 @@ class Workload:
     def distinct_stages(self, choice: Choice) -> Iterable[Stage]:
         """Of stages with equal parameters and recomputation, the earliest: it holds the most micro-batches.
 
-        With zero bubble the latest too, which puts off the most; or all, where the pipeline never fills.
+        With zero bubble the latest too, which puts off the most; or all, where an interleaved pipeline never fills.
         """
         layout = choice.layout
-        if layout.zero_bubble and layout.micro_batches < 3 * layout.pp:
+        if layout.zero_bubble and layout.chunks > 1 and layout.micro_batches == layout.pp:
             return self.stages(layout)
         key = layout.pp, layout.mp, layout.chunks, layout.ep, layout.zero_bubble, choice.recompute
         if key not in self._distinct:

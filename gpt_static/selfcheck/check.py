@@ -82,6 +82,7 @@ _AGAINST_ONE_WORKER: tuple[Flags, ...] = (
     {"pp_degree": 2},
     {"mp_degree": 2},
     {"mp_degree": 2, "sequence_parallel": True},
+    {"cp_degree": 2},
 )
 """For each family and optimizer that has no such reference."""
 

@@ -38,7 +38,8 @@ class ReferenceMixtral(ReferenceLlama):
 
         def back(dy: Array) -> Any:
             dweights = np.einsum("bsh,bshe->bse", dy, results)
-            dx = router_back(sum(s * (d - (d * s).sum(-1, keepdims=True)) for s, d in ((weights, dweights), (p, dp))))
+            mixing, balance = (s * (d - (d * s).sum(-1, keepdims=True)) for s, d in ((weights, dweights), (p, dp)))
+            dx = router_back(mixing + balance)
             for index, ((_, first), (_, second)) in enumerate(zip(inner, outer, strict=True)):
                 dx = dx + first(second(dy * weights[..., index, None]))
             return dx

@@ -6,6 +6,7 @@ transformers needs an environment of its own, which `scripts/setup_peers.sh tran
 import argparse
 import statistics
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from harness import SHAPES, cpu_name, our_command, speedup, started, take_turns, write_inputs
@@ -32,7 +33,7 @@ def main() -> None:
     run = SHAPES[flags.shape]
     sizes = shape(run.layers, run.hidden, run.heads, 2, 2 * run.hidden)
     sizes |= {"vocab_size": run.vocabulary, "max_position_embeddings": run.seq_len}
-    configs = {"ours": Mixtral(**sizes), "dense": Llama(**sizes | {"intermediate_size": 4 * run.hidden})}
+    configs = {"ours": Mixtral(**sizes), "dense": replace(Llama(**sizes), intermediate_size=4 * run.hidden)}
     with tempfile.TemporaryDirectory() as scratch:
         folder, commands = Path(scratch), {}
         for name, config in configs.items():
@@ -41,8 +42,8 @@ def main() -> None:
             commands[name] = our_command(run, folder / name, folder / name / "run")
         for path in flags.paths:
             experts, _, mode = path.partition("+")
-            own = {"experts_implementation": experts, "output_router_logits": True}
-            write_json(folder / f"{path}.json", configs["ours"].hugging_face_config() | own)
+            keys = {"experts_implementation": experts, "output_router_logits": True}
+            write_json(folder / f"{path}.json", configs["ours"].hugging_face_config() | keys)
             arguments = folder / f"{path}.json", run.seq_len, run.batch, mode, configs["ours"].build().size
             commands[path] = [flags.peer_python, "-c", PEER, *map(str, arguments)]
         with started(commands) as trainers:

@@ -31,7 +31,7 @@ class JobTimes(gpt_static.Callback):
             if part.tag.job in ("forward", "backward", "weights"):
                 self.jobs.append((began, time.monotonic()))
 
-        Interpreter.run = timed
+        Interpreter.run = timed  # type: ignore[method-assign, assignment]
 
     def on_step(self, run: Any, record: Any) -> None:
         with Path(os.environ[FOLDER_VARIABLE], f"{run.rank}.jsonl").open("a") as stream:
