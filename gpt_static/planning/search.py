@@ -27,7 +27,7 @@ class Estimate:
 def rank(workload: Workload, devices: int, batch: BatchOptions, capacity: float) -> list[Estimate]:
     """The degrees that fit, fastest first, each with the best of its other settings."""
     alike = groupby(choices(workload, devices, batch), lambda choice: (choice.layout, choice.sharding_level))
-    fitting, too_large = [], set[object]()
+    fitting, too_large = list[Estimate](), set[object]()
     for (layout, level), group in alike:
         # Sizes come in rising order. Only a lone micro-batch can need less than smaller ones did.
         state = str(layout), layout.chunks, level, layout.replicas == layout.micro_batches == 1

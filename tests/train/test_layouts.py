@@ -151,4 +151,4 @@ def test_amp_composes_with_the_layouts(shared, single, layout, level, dtype):
 def test_selfcheck_passes_here():
     done = run_command("selfcheck", "--workers", 1)
     assert done.returncode == 0, done.stdout
-    assert "All 12 checks passed" in done.stdout
+    assert "All 15 checks passed" in done.stdout
