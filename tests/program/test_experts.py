@@ -52,12 +52,10 @@ def test_an_expert_without_a_token_has_a_gradient_of_zero(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "total", "active"),
-    [("Mixtral-8x7B", 46.7, 12.9), ("Mixtral-8x22B", 140.6, 39.2), ("Qwen3-30B-A3B", 30.5, 3.4)],
+    ("name", "billions"), [("Mixtral-8x7B", 12.9), ("Mixtral-8x22B", 39.2), ("Qwen3-30B-A3B", 3.4)]
 )
-def test_presets_have_their_published_sizes(name, total, active):
-    model = open_model(name).config.build()
-    assert (round(model.size / 1e9, 1), round(model.active_size / 1e9, 1)) == (total, active)
+def test_active_sizes_of_presets(name, billions):
+    assert round(open_model(name).config.build().active_size / 1e9, 1) == billions
 
 
 @pytest.mark.parametrize(

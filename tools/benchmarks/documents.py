@@ -39,7 +39,7 @@ def main() -> None:
         for name, (length, masked) in variants.items():
             folder = Path(scratch, str(len(commands)))
             write_documents(shape, folder, length)
-            commands[name] = our_command(shape, folder, folder / "run", max_seq_len=shape.seq_len, document_mask=masked)
+            commands[name] = our_command(shape, folder, folder / "run", document_mask=masked)
         with started(commands) as trainers:
             times = take_turns(trainers, flags.rounds, 2.0)
     print(f"{cpu_name()}. {shape}\n\n| Mean tokens a document | ms a step | Speed against no mask |\n|---|---|---|")

@@ -74,6 +74,7 @@ def our_command(shape: Shape, inputs: Path, output: Path, **flags: object) -> li
         "output_dir": output,
         "device": "cpu",
         "split": "1,0,0",
+        "max_seq_len": shape.seq_len,
         "micro_batch_size": shape.batch,
         "max_steps": never,
         "save_steps": never,

@@ -46,7 +46,7 @@ def main() -> None:
         write_inputs(shape, folder)
         write_json(folder / "sizes.json", config.hugging_face_config())
         peer = [flags.peer_python, "-c", PEER, str(folder / "sizes.json"), str(SEQ_LEN), str(BATCH)]
-        commands = {"ours": our_command(shape, folder, folder / "run", model_name_or_path=PRESET, max_seq_len=SEQ_LEN)}
+        commands = {"ours": our_command(shape, folder, folder / "run", model_name_or_path=PRESET)}
         commands |= {mode: [*peer, mode, str(model.size)] for mode in ("eager", "compiled")}
         with started(commands) as trainers:
             times = take_turns(trainers, flags.rounds, 2.0)
