@@ -18,7 +18,7 @@ from gpt_static.model.families.mixtral import Mixtral
 from gpt_static.model.rotary_decoder import shape
 
 PATHS = ("eager", "grouped_mm", "grouped_mm+compiled")
-"""transformers' `batched_mm` copies an expert's weights for each token, and does not fit in memory."""
+"""transformers' `batched_mm` is left out: it copies an expert's weights for each choice, 7 GB a layer by default."""
 
 
 def main() -> None:
