@@ -60,21 +60,6 @@ def evaluation_schedule(stages: int, micro_batches: int, chunks: int = 1) -> lis
     return _with_transfers([[[task] for task in _forward_order(stages, micro_batches, chunks)]] * stages, chunks)
 
 
-def with_early_sends(order: Sequence[Task]) -> list[Task]:
-    """For sends that do not block: each goes ahead of the receives and weight jobs before it.
-
-    Under zero bubble, the stages otherwise run in step, and a delay on one stalls the other. No send passes another, so
-    the older sends that a full lane waits for would have ended by then if they blocked, and nothing can deadlock.
-    """
-    sends, passed = {*map(send_job, (FORWARD, BACKWARD))}, {WEIGHTS, *map(receive_job, (FORWARD, BACKWARD))}
-    result: list[Task] = []
-    place = 0
-    for task in order:
-        result.insert(place if task.job in sends else len(result), task)
-        place = place + 1 if task.job in sends else place if task.job in passed else len(result)
-    return result
-
-
 def most_waiting(stage: int, stages: int, micro_batches: int, chunks: int) -> int:
     """How many forward jobs of a stage can be waiting for their backward job."""
     return min(_lead(stage, stages, chunks) + 1, chunks * micro_batches)

@@ -14,7 +14,7 @@ from gpt_static.backend.graph import Variable
 from gpt_static.backend.runner import Feed, Runner
 from gpt_static.checkpoint.tensors import TensorSource
 from gpt_static.data.batches import Batch, Windows
-from gpt_static.parallel.schedule import Task, training_schedule, with_early_sends
+from gpt_static.parallel.schedule import Task, training_schedule
 from gpt_static.program import scalars
 from gpt_static.program.holders import batch_feed, dropout_seeds
 from gpt_static.program.layer_norms import layer_names
@@ -88,9 +88,7 @@ class Engine:
         step = training_step(placement)
         self._sites = step.sites
         self._training = self._plan(step)
-        self._ordered_for = placement.strategy.layout.micro_batches, False
-        self._sends_early = False
-        """Not in the first step, in which every part is waited for."""
+        self._micro_batches = placement.strategy.layout.micro_batches
         self._scorers: dict[int, Scorer] = {}
 
     def load(self, source: TensorSource, *, with_state: bool = False) -> None:
@@ -112,10 +110,10 @@ class Engine:
         """
         layout, rings = self.placement.strategy.layout, self.placement.rings
         layout = layout.with_batch(settings.batch_size or layout.global_batch_size)
-        if self._ordered_for != (layout.micro_batches, self._sends_early):
-            self._ordered_for = layout.micro_batches, self._sends_early
-            order = training_schedule(layout.pp, layout.micro_batches, layout.chunks, layout.zero_bubble)[rings.stage]
-            self._training.reorder(_named(with_early_sends(order) if self._sends_early else order))
+        if layout.micro_batches != self._micro_batches:
+            self._micro_batches = layout.micro_batches
+            orders = training_schedule(layout.pp, layout.micro_batches, layout.chunks, layout.zero_bubble)
+            self._training.reorder(_named(orders[rings.stage]))
         self._set(scalars.LEARNING_RATE, settings.learning_rate)
         for name, value in self.placement.optimizer.scalars(settings.update).items():
             self._set(scalars.for_optimizer(name), value)
@@ -134,7 +132,6 @@ class Engine:
             return batch_feed(self._micro_batch(batch, index)) | seeds
 
         self._training.run_each(feed)
-        self._sends_early = self.placement.strategy.overlap
         report = self._report()
         return _judged(report, settings.limits) if judges and report.is_finite else report
 

@@ -1,4 +1,3 @@
-from collections import Counter
 from itertools import accumulate, combinations
 from types import SimpleNamespace
 
@@ -15,7 +14,6 @@ from gpt_static.parallel.schedule import (
     layers_of_stages,
     most_waiting,
     training_schedule,
-    with_early_sends,
 )
 from tools.benchmarks.bubble import simulated_bubble
 
@@ -128,35 +126,6 @@ def test_zero_bubble_only_adds_weight_jobs_and_few_of_them_wait(pipeline):
         # The last micro-batch's job starts the early reductions, so no other may follow it.
         weights = [task for task in order if task.job == "weights"]
         assert all(a.micro_batch < b.micro_batch for a, b in combinations(weights, 2) if a.chunk == b.chunk)
-
-
-def finishes_on_lanes(orders):
-    """A send starts once all but one of those before it are received. Returns whether every stage gets to its end."""
-    places, sent, received, stages = [0] * len(orders), Counter(), Counter(), len(orders)
-    while True:
-        before = sum(places)
-        for stage in (stage for stage, order in enumerate(orders) if places[stage] < len(order)):
-            kind, _, way = orders[stage][places[stage]].job.partition("_")
-            link = way, (stage + (kind == "send") * (1 if way == "forward" else -1)) % stages
-            if sent[link] - received[link] != {"send": 2, "receive": 0}.get(kind):
-                sent[link] += kind == "send"
-                received[link] += kind == "receive"
-                places[stage] += 1
-        if sum(places) == before:
-            return places == list(map(len, orders))
-
-
-@given(PIPELINES, st.booleans())
-def test_early_sends_follow_their_jobs_and_never_deadlock(pipeline, zero_bubble):
-    orders = training_schedule(*pipeline, zero_bubble)
-    early = list(map(with_early_sends, orders))
-    assert finishes_on_lanes(early) and not finishes_on_lanes([early[0][::-1], *early[1:]])
-    for order, own in zip(orders, early, strict=True):
-        assert sorted(own, key=lambda task: "send" in task.job) == sorted(order, key=lambda task: "send" in task.job)
-        for place, task in enumerate(own):
-            if "send" in task.job:
-                assert task._replace(job=task.job.removeprefix("send_")) in own[:place]
-                assert own[place - 1].job.startswith(("send", "forward", "backward"))
 
 
 @given(STAGES, st.integers(1, 3), st.integers(0, 30))
