@@ -102,6 +102,11 @@ class Launch {
 
   const DenseTensor* input(const DenseTensor* tensor, size_t slot, Use use) {
     if (!tensor) return nullptr;
+    if (!tensor->numel() && tensor->has_allocation()) {  // A kernel may ask for its address, as on a GPU.
+      DenseTensor* empty = shape_of(*tensor);
+      host_context()->Alloc(empty, tensor->dtype());
+      return empty;
+    }
     if (use == Use::kShape || !tensor->initialized() || !tensor->numel()) return shape_of(*tensor);
     const bool on_device = is_on_device(tensor->data());
     if (use == (on_device ? Use::kHost : Use::kDevice))
