@@ -137,15 +137,24 @@ def test_an_overflow_on_one_rank_is_skipped_on_all_and_the_scale_survives_a_resu
     assert run.column("loss_scale") == [1024, 1024, 512, 512]
 
 
+# At the usual rate the fifth step is a spike, in which bfloat16's rounding grows tenfold, on one worker too.
+CALM = NO_DROPOUT | {"max_lr": 2e-3}
+
+
+@pytest.fixture(scope="module")
+def calm(shared):
+    return shared.train("calm", **CALM)
+
+
 @pytest.mark.parametrize(
     ("layout", "level", "dtype"),
     [("sh2 mp2 stage3", "O1", "bfloat16"), ("sh2 pp2 stage2", "O2", "float16"), ("pp2 mp2", "O2", "bfloat16")],
 )
-def test_amp_composes_with_the_layouts(shared, single, layout, level, dtype):
+def test_amp_composes_with_the_layouts(shared, calm, layout, level, dtype):
     amp = {"use_amp": True, "amp_level": level, "amp_dtype": dtype, "scale_loss": 1024}
-    run = launch(shared, f"amp {layout}", layout, **NO_DROPOUT, **amp)
-    assert run.column("loss") == pytest.approx(single.column("loss"), rel=2e-3)
-    assert run.column("grad_norm") == pytest.approx(single.column("grad_norm"), rel=2e-2)
+    run = launch(shared, f"amp {layout}", layout, **CALM, **amp)
+    assert run.column("loss") == pytest.approx(calm.column("loss"), rel=2e-3)
+    assert run.column("grad_norm") == pytest.approx(calm.column("grad_norm"), rel=2e-2)
 
 
 def test_selfcheck_passes_here():
