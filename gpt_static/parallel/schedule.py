@@ -37,19 +37,20 @@ def training_schedule(stages: int, micro_batches: int, chunks: int = 1, zero_bub
     """1F1B: a stage runs ahead only until the last stage is busy, which bounds the activations that it holds.
 
     With `zero_bubble`, a stage's weight jobs lag by one micro-batch for each stage before it. The gradients then reach
-    the first stage sooner, and the later stages catch up while it finishes. This is ZB-H1 of Qi and others, 2024.
+    the first stage sooner, and the later stages catch up while it finishes. This is ZB-H1 of Qi and others, 2024, with
+    some slack.
     """
     forward = _forward_order(stages, micro_batches, chunks)
     backward = [Task(BACKWARD, task.micro_batch, chunks - 1 - task.chunk) for task in forward]
     orders = []
     for stage in range(stages):
-        ahead = _lead(stage, stages, chunks)
+        ahead, lag = _lead(stage, stages, chunks, zero_bubble), weights_lag(stage, stages, chunks)
         ticks = [[task] for task in forward[:ahead]]
         for index, task in enumerate(backward):
             pair = [*forward[ahead + index : ahead + index + 1], task]
             ticks += [pair] if chunks > 1 else [[each] for each in pair]
-            ticks += [[backward[index - stage]._replace(job=WEIGHTS)]] if zero_bubble and index >= stage else []
-        ticks += [[task._replace(job=WEIGHTS)] for task in backward[-stage:]] if zero_bubble and stage else []
+            ticks += [[backward[index - lag]._replace(job=WEIGHTS)]] if zero_bubble and index >= lag else []
+        ticks += [[task._replace(job=WEIGHTS)] for task in backward[-lag:]] if zero_bubble and lag else []
         orders.append(ticks)
     first, *others = _with_transfers(orders, chunks)
     # The first stage puts nothing off, so its backward jobs stay whole, and take two ticks.
@@ -60,9 +61,14 @@ def evaluation_schedule(stages: int, micro_batches: int, chunks: int = 1) -> lis
     return _with_transfers([[[task] for task in _forward_order(stages, micro_batches, chunks)]] * stages, chunks)
 
 
-def most_waiting(stage: int, stages: int, micro_batches: int, chunks: int) -> int:
+def most_waiting(stage: int, stages: int, micro_batches: int, chunks: int, zero_bubble: bool = False) -> int:
     """How many forward jobs of a stage can be waiting for their backward job."""
-    return min(_lead(stage, stages, chunks) + 1, chunks * micro_batches)
+    return min(_lead(stage, stages, chunks, zero_bubble) + 1, chunks * micro_batches)
+
+
+def weights_lag(stage: int, stages: int, chunks: int) -> int:
+    """With zero bubble, the backward jobs that a stage runs between a backward job and its weight job."""
+    return stage + _slack(chunks) * (0 < stage == stages - 1)
 
 
 def idle_share(stages: int, micro_batches: int, chunks: int, zero_bubble: bool) -> float:
@@ -73,14 +79,24 @@ def idle_share(stages: int, micro_batches: int, chunks: int, zero_bubble: bool) 
     return idle / (3 * chunks * micro_batches + idle)
 
 
-def _lead(stage: int, stages: int, chunks: int) -> int:
+def _slack(chunks: int) -> int:
+    """The micro-batches that each stage holds beyond ZB-H1. Interleaved stages have a double lead already.
+
+    ZB-H1 is tight only if the halves of a backward job are equal, but attention and the norms all fall into the first.
+    So the last stage puts off one more weight job, and the others run one more forward job while they wait.
+    """
+    return int(chunks == 1)
+
+
+def _lead(stage: int, stages: int, chunks: int, zero_bubble: bool) -> int:
     """The forward jobs that a stage runs before it starts to alternate.
 
     Interleaved stages form a circle, in which a blocking send to a busy neighbour would hold up all. So they run a
     forward and a backward job together and then all exchange at once, which takes twice the lead on later stages.
     """
     later = stages - 1 - stage
-    return later if chunks == 1 else 2 * later + (chunks - 1) * stages
+    slack = _slack(chunks) if zero_bubble and later else 0
+    return slack + (later if chunks == 1 else 2 * later + (chunks - 1) * stages)
 
 
 def _forward_order(stages: int, micro_batches: int, chunks: int) -> list[Task]:

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 
 from gpt_static.model.head_runs import run_lengths
 from gpt_static.parallel.heads import hand_sizes
-from gpt_static.parallel.schedule import most_waiting
+from gpt_static.parallel.schedule import most_waiting, weights_lag
 from gpt_static.planning.workload import Choice, Stage, Workload
 
 FUSED_HEAD_ROWS = 256
@@ -105,9 +105,14 @@ class Activations:
         layout, stage = self.choice.layout, self.stage
         if not layout.zero_bubble or stage.index == 0:
             return 0
-        spare = layout.chunks * layout.micro_batches
-        spare -= most_waiting(stage.index, layout.pp, layout.micro_batches, layout.chunks)
-        return (min(stage.index, spare) + (self.choice.granularity == "full")) * max(stage.lengths) * self._layer
+        spare = layout.chunks * layout.micro_batches - self._waiting
+        jobs = min(weights_lag(stage.index, layout.pp, layout.chunks), spare)
+        return (jobs + (self.choice.granularity == "full")) * max(stage.lengths) * self._layer
+
+    @property
+    def _waiting(self) -> int:
+        layout = self.choice.layout
+        return most_waiting(self.stage.index, layout.pp, layout.micro_batches, layout.chunks, layout.zero_bubble)
 
     @cached_property
     def _stream(self) -> int:
@@ -140,8 +145,7 @@ class Activations:
         work, layout = self.workload, self.choice.layout
         if not work.documents or work.flash:
             return 0
-        waiting = most_waiting(self.stage.index, layout.pp, layout.micro_batches, layout.chunks)
-        return min(waiting, layout.micro_batches) * 4 * layout.micro_batch_size * work.seq_len**2
+        return min(self._waiting, layout.micro_batches) * 4 * layout.micro_batch_size * work.seq_len**2
 
     @cached_property
     def _layer(self) -> int:
@@ -164,7 +168,7 @@ class Activations:
         layout, layer = self.choice.layout, self._layer
         counts = zip(self.stage.runs, self.choice.recomputed(self.stage), strict=True)
         sizes = tuple(count * recomputed_layer + (len(run) - count) * layer for run, count in counts)
-        return most_held(self.stage.index, layout.pp, layout.micro_batches, sizes)
+        return most_held(self.stage.index, layout.pp, layout.micro_batches, sizes, layout.zero_bubble)
 
     def _without_scores(self, width: int) -> int:
         """One pass through a block, with `width` elements a token that tensor parallelism divides."""
@@ -203,10 +207,10 @@ class Activations:
 
 
 @lru_cache(maxsize=1024)
-def most_held(stage: int, stages: int, micro_batches: int, sizes: tuple[int, ...]) -> int:
+def most_held(stage: int, stages: int, micro_batches: int, sizes: tuple[int, ...], zero_bubble: bool = False) -> int:
     """The peak of a training schedule, if a micro-batch holds `sizes[chunk]` from its forward job to its backward."""
     chunks = len(sizes)
-    waiting = most_waiting(stage, stages, micro_batches, chunks)
+    waiting = most_waiting(stage, stages, micro_batches, chunks, zero_bubble)
     held = peak = sum(sizes[job // stages % chunks] for job in range(waiting))
     # From then on a backward and a forward job alternate, in a pattern that repeats.
     for job in range(min(chunks * micro_batches - waiting, chunks * stages) if len(set(sizes)) > 1 else 0):

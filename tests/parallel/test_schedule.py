@@ -14,6 +14,7 @@ from gpt_static.parallel.schedule import (
     layers_of_stages,
     most_waiting,
     training_schedule,
+    weights_lag,
 )
 from tools.benchmarks.bubble import simulated_bubble
 
@@ -112,9 +113,14 @@ def test_zero_bubble_never_deadlocks_and_idles_less(pipeline):
     assert simulated_bubble(orders) < simulated_bubble(training_schedule(*pipeline))
 
 
+def test_zero_bubble_idles_for_one_forward_job_though_the_halves_of_a_backward_job_differ():
+    share = simulated_bubble(training_schedule(2, 4, zero_bubble=True), forward=5, inputs=6, weights=4)
+    assert share == pytest.approx(5 / (4 * 15 + 5))
+
+
 @given(PIPELINES)
 def test_zero_bubble_only_adds_weight_jobs_and_few_of_them_wait(pipeline):
-    _, count, chunks = pipeline
+    stages, count, chunks = pipeline
     both = zip(training_schedule(*pipeline, zero_bubble=True), training_schedule(*pipeline), strict=True)
     for stage, (order, plain) in enumerate(both):
         for chunk in range(chunks):
@@ -122,7 +128,11 @@ def test_zero_bubble_only_adds_weight_jobs_and_few_of_them_wait(pipeline):
             for index in range(count):
                 assert [task.job for task in order[:-1] if task[1:] == (index, chunk)] == wanted
         waiting = accumulate({"backward": 1, "weights": -1}.get(task.job, 0) for task in order)
-        assert stage == 0 or max(waiting) <= stage + 1
+        assert stage == 0 or max(waiting) == min(weights_lag(stage, stages, chunks) + 1, chunks * count)
+        held = accumulate({"forward": 1, "backward": -1}.get(task.job, 0) for task in order)
+        assert max(held) == most_waiting(stage, stages, count, chunks, True)
+        unfinished = accumulate({"forward": 1, "weights" if stage else "backward": -1}.get(t.job, 0) for t in order)
+        assert chunks > 1 or max(unfinished) == min(stages + 1, count)
         # The last micro-batch's job starts the early reductions, so no other may follow it.
         weights = [task for task in order if task.job == "weights"]
         assert all(a.micro_batch < b.micro_batch for a, b in combinations(weights, 2) if a.chunk == b.chunk)

@@ -105,12 +105,12 @@ def test_documents_take_a_mask_for_each_micro_batch_in_flight_without_flash_atte
     assert added == masks * 3 * 64 * 64 * 4
 
 
-@given(st.integers(1, 5), st.integers(1, 6), st.lists(st.integers(1, 20), min_size=1, max_size=4))
-def test_most_held_is_the_peak_of_the_schedule(stages, groups, sizes):
+@given(st.integers(1, 5), st.integers(1, 6), st.lists(st.integers(1, 20), min_size=1, max_size=4), st.booleans())
+def test_most_held_is_the_peak_of_the_schedule(stages, groups, sizes, zero_bubble):
     sizes, count = (sizes[:1], groups) if stages == 1 or len(sizes) == 1 else (sizes, groups * stages)
-    for stage, tasks in enumerate(training_schedule(stages, count, len(sizes))):
+    for stage, tasks in enumerate(training_schedule(stages, count, len(sizes), zero_bubble)):
         changes = ({FORWARD: 1, BACKWARD: -1}.get(task.job, 0) * sizes[task.chunk] for task in tasks)
-        assert most_held(stage, stages, count, tuple(sizes)) == max(accumulate(changes))
+        assert most_held(stage, stages, count, tuple(sizes), zero_bubble) == max(accumulate(changes))
 
 
 @pytest.mark.parametrize("hardware", PRECISIONS)

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from gpt_static.parallel.schedule import BACKWARD, FORWARD, WEIGHTS, Task, idle_share, training_schedule
 
-COSTS = {FORWARD: 1, BACKWARD: 2}
-"""Where a backward job is split, each half costs as much as a forward job."""
 
+def simulated_bubble(orders: Sequence[Sequence[Task]], forward: int = 1, inputs: int = 1, weights: int = 1) -> float:
+    """The share of a step for which a stage idles, given the times of a forward job and of a backward job's halves.
 
-def simulated_bubble(orders: Sequence[Sequence[Task]]) -> float:
-    """The share of a step for which a stage idles. A transfer takes no time, but its ends wait for each other."""
+    A transfer takes no time, but its ends wait for each other.
+    """
     stages = len(orders)
     places, clocks = [0] * stages, [0] * stages
     split = {stage for stage, order in enumerate(orders) for task in order if task.job == WEIGHTS}
 
     def cost(stage: int, task: Task) -> int:
-        return 1 if task.job in (BACKWARD, WEIGHTS) and stage in split else COSTS.get(task.job, 0)
+        return {FORWARD: forward, BACKWARD: inputs + weights * (stage not in split), WEIGHTS: weights}.get(task.job, 0)
 
     while any(place < len(order) for place, order in zip(places, orders, strict=True)):
         before = sum(places)
