@@ -37,8 +37,10 @@ def training_schedule(stages: int, micro_batches: int, chunks: int = 1, zero_bub
     """1F1B: a stage runs ahead only until the last stage is busy, which bounds the activations that it holds.
 
     With `zero_bubble`, a stage's weight jobs lag by one micro-batch for each stage before it. The gradients then reach
-    the first stage sooner, and the later stages catch up while it finishes. This is ZB-H1 of Qi and others, 2024, with
-    some slack.
+    the first stage sooner, and the later stages catch up while it finishes. This is ZB-H1 of Qi and others, 2024.
+
+    It is tight only if the halves of a backward job are equal, but attention and the norms all fall into the first. So
+    without interleaving, the last stage puts off one more weight job, and the others run one more forward job ahead.
     """
     forward = _forward_order(stages, micro_batches, chunks)
     backward = [Task(BACKWARD, task.micro_batch, chunks - 1 - task.chunk) for task in forward]
@@ -68,7 +70,7 @@ def most_waiting(stage: int, stages: int, micro_batches: int, chunks: int, zero_
 
 def weights_lag(stage: int, stages: int, chunks: int) -> int:
     """With zero bubble, the backward jobs that a stage runs between a backward job and its weight job."""
-    return stage + _slack(chunks) * (0 < stage == stages - 1)
+    return stage + (chunks == 1 and 0 < stage == stages - 1)
 
 
 def idle_share(stages: int, micro_batches: int, chunks: int, zero_bubble: bool) -> float:
@@ -79,15 +81,6 @@ def idle_share(stages: int, micro_batches: int, chunks: int, zero_bubble: bool) 
     return idle / (3 * chunks * micro_batches + idle)
 
 
-def _slack(chunks: int) -> int:
-    """The micro-batches that each stage holds beyond ZB-H1. Interleaved stages have a double lead already.
-
-    ZB-H1 is tight only if the halves of a backward job are equal, but attention and the norms all fall into the first.
-    So the last stage puts off one more weight job, and the others run one more forward job while they wait.
-    """
-    return int(chunks == 1)
-
-
 def _lead(stage: int, stages: int, chunks: int, zero_bubble: bool) -> int:
     """The forward jobs that a stage runs before it starts to alternate.
 
@@ -95,8 +88,9 @@ def _lead(stage: int, stages: int, chunks: int, zero_bubble: bool) -> int:
     forward and a backward job together and then all exchange at once, which takes twice the lead on later stages.
     """
     later = stages - 1 - stage
-    slack = _slack(chunks) if zero_bubble and later else 0
-    return slack + (later if chunks == 1 else 2 * later + (chunks - 1) * stages)
+    if chunks > 1:
+        return 2 * later + (chunks - 1) * stages
+    return later + (zero_bubble and later > 0)
 
 
 def _forward_order(stages: int, micro_batches: int, chunks: int) -> list[Task]:

@@ -128,7 +128,9 @@ def test_zero_bubble_only_adds_weight_jobs_and_few_of_them_wait(pipeline):
             for index in range(count):
                 assert [task.job for task in order[:-1] if task[1:] == (index, chunk)] == wanted
         waiting = accumulate({"backward": 1, "weights": -1}.get(task.job, 0) for task in order)
-        assert stage == 0 or max(waiting) == min(weights_lag(stage, stages, chunks) + 1, chunks * count)
+        lag = weights_lag(stage, stages, chunks)
+        assert lag == (stage + 1 if chunks == 1 and stage == stages - 1 else stage)
+        assert stage == 0 or max(waiting) == min(lag + 1, chunks * count)
         held = accumulate({"forward": 1, "backward": -1}.get(task.job, 0) for task in order)
         assert max(held) == most_waiting(stage, stages, count, chunks, True)
         unfinished = accumulate({"forward": 1, "weights" if stage else "backward": -1}.get(t.job, 0) for t in order)
