@@ -85,7 +85,7 @@ def test_each_document_has_its_float64_loss_and_gradients_alone(tmp_path, family
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "parallel"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mixtral", "qwen3_moe", "parallel"])
 def test_each_document_has_the_loss_and_gradients_that_it_has_alone_without_a_mask(tmp_path, family):
     config = config_of(family, tmp_path)
     engine, plain = start(config), start(config, Layout(micro_batch_size=len(TOKENS)), documents=False)

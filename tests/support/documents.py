@@ -4,7 +4,7 @@ import pytest
 
 from gpt_static.selfcheck import traces
 from tests.support.layouts import NO_DROPOUT
-from tests.support.runs import LLAMA, ROOT
+from tests.support.runs import LLAMA, MIXTRAL, QWEN3_MOE, ROOT
 from tests.support.z_loss import assert_gradients
 
 PLUGINS = [str(ROOT / "examples" / "parallel_family.py")]
@@ -13,6 +13,9 @@ FAMILIES = {
     "llama": LLAMA,
     "qwen2": LLAMA | {"model_type": "qwen2"},
     "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 8},
+    # The balance loss is taken over a whole sample, so packing changes it.
+    "mixtral": MIXTRAL | {"router_aux_loss_coef": 0.0},
+    "qwen3_moe": QWEN3_MOE | {"router_aux_loss_coef": 0.0},
     "parallel": {"model_type": "parallel"},
 }
 # The first moment is the last step's gradient.
