@@ -73,6 +73,10 @@ void run_gemm(const Gemm& g) {
   (g.m <= kThinRows || g.k == 0 ? kernels().thin_gemm : products({g.a, g.b}).gemm)(g);
 }
 
+void run_gemm_columns(const Gemm& g, int64_t first, int64_t count) {
+  products({g.a, g.b}).gemm_columns(g, first, count);
+}
+
 void run_attention(const Attention& args) {
   const AttentionProblem& p = args.problem;
   products({p.q.elements, p.k.elements, p.v.elements}).attention(args);

@@ -103,6 +103,13 @@ struct AttentionGrad {
   Heads<Output> dq, dk, dv;  // Each is optional.
 };
 
+// Each token has chosen `active` rows of a table of `columns` columns.
+struct Choices {
+  int64_t tokens, active, columns;
+  const int64_t* ids;
+  Input table;
+};
+
 // Hard labels, each below `classes` or equal to `ignored`.
 struct Labels {
   int64_t rows, classes, ignored;
@@ -144,6 +151,7 @@ struct NewtonSchulz {
 // The kernels that bfloat16 dot-product instructions speed up.
 struct Products {
   void (*gemm)(const Gemm&);
+  void (*gemm_columns)(const Gemm&, int64_t first, int64_t count);
   void (*attention)(const Attention&);
   void (*attention_grad)(const AttentionGrad&);
 };
@@ -170,6 +178,8 @@ struct Kernels {
   void (*swiglu_grad)(int64_t count, Input gate, Input up, Input dy, Output dgate, Output dup);
   void (*gather_rows)(int64_t count, int64_t columns, const int64_t* ids, Input table, Output rows);
   void (*scatter_add_rows)(int64_t count, int64_t columns, const int64_t* ids, Input rows, float* table);
+  void (*mix_rows)(const Choices&, Input weights, Output mixed);
+  void (*dot_rows)(const Choices&, Input x, Output dots);
   void (*cross_entropy)(const Labels&, const float* logits, float* softmax, float* loss);
   void (*cross_entropy_grad)(const Labels&, const float* softmax, const float* dloss, float* dlogits);
   void (*cross_entropy_with_grad)(const Labels&, Output logits, const float* dloss, float* loss, ZLoss);
@@ -184,6 +194,7 @@ const Kernels& kernels();
 
 // These choose among the kernels by shape and dtype.
 void run_gemm(const Gemm&);
+void run_gemm_columns(const Gemm&, int64_t first, int64_t count);  // Those of c, on this thread. No size is zero.
 void run_attention(const Attention&);
 void run_attention_grad(const AttentionGrad&);
 

@@ -7,8 +7,10 @@
 
 namespace gpt_static {
 
+int team_size() { return omp_in_parallel() ? 1 : omp_get_max_threads(); }
+
 void run_team(bool parallel, TeamFunction function, const void* context) {
-  if (!parallel || omp_get_max_threads() == 1) return function(context, 0, 1);
+  if (!parallel || team_size() == 1) return function(context, 0, 1);
 #pragma omp parallel
   function(context, omp_get_thread_num(), omp_get_num_threads());
 }

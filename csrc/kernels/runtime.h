@@ -7,7 +7,10 @@ namespace gpt_static {
 
 using TeamFunction = void (*)(const void* context, int thread, int threads);
 
-// Calls `function` on every thread of the OpenMP team, or on this thread alone unless `parallel`.
+// The threads of the OpenMP team, or 1 on a thread that is at work in it.
+int team_size();
+
+// Calls `function` on each of them, or on this thread alone unless `parallel`.
 void run_team(bool parallel, TeamFunction function, const void* context);
 
 enum class Scratch {

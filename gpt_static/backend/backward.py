@@ -8,7 +8,7 @@ soon as it exists.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import paddle
 from paddle.autograd.backward_utils import ValueDict, ValueSet
@@ -20,14 +20,17 @@ from gpt_static.backend.graph import UNTAGGED, Operation, Value, dtype_of
 
 _FLOATS = ("float32", "float16", "bfloat16")
 
+Gradient: TypeAlias = Value | Callable[[], Value]
+"""A function stands for a weight's gradient that nothing else needs, and so may be made later."""
+
 
 class Composite(NamedTuple):
     """Ops whose gradient is written out as a whole. The last of them makes the last output."""
 
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    backward: Callable[[Sequence[Value]], Sequence[Value]]
-    """From the gradient of each output to that of each input."""
+    backward: Callable[[Sequence[Value], Sequence[Value]], Sequence[Gradient]]
+    """From the gradient of each output, and the inputs as it must read them, to the gradient of each input."""
 
 
 @dataclass(frozen=True)
@@ -80,14 +83,18 @@ def differentiate(
             gathered[source] = collectives.all_gather(maker.operand_source(0), _ring_of(maker, rings))
         return gathered[source]
 
-    def give(source: Value, gradient: Value | None) -> None:
+    def give(source: Value, gradient: Gradient | None) -> None:
         if source not in tracked or gradient is None:
             return
         if source in names:
             missing.discard(names[source])
-            deliver(names[source], gradient)
+            if put_off and callable(gradient):
+                return put_off(names[source], gradient)
+        made = gradient() if callable(gradient) else gradient
+        if source in names:
+            deliver(names[source], made)
         else:
-            gradients[source] = ops.add(gradients[source], gradient) if source in gradients else gradient
+            gradients[source] = ops.add(gradients[source], made) if source in gradients else made
 
     def of_weight(product: Operation, dy: Value) -> Value:
         return _right_gradient(product, operand(product.operand_source(0)), dy)
@@ -98,14 +105,14 @@ def differentiate(
         if op.name() == "builtin.split" or not any(result in gradients for result in results):
             continue
         if composite := composites.get(op.id()):
-            found = composite.backward([gradients.pop(output) for output in composite.outputs])
+            read = [operand(source) if source in names else source for source in composite.inputs]
+            found = composite.backward([gradients.pop(output) for output in composite.outputs], read)
             for source, gradient in zip(composite.inputs, found, strict=True):
                 give(source, gradient)
             continue
         sources = _sources(op)
         if put_off and op.name() == "pd_op.matmul" and not op.attrs()["transpose_x"] and sources[1] in names:
-            missing.discard(names[sources[1]])
-            put_off(names[sources[1]], partial(of_weight, op, gradients[results[0]]))
+            give(sources[1], partial(of_weight, op, gradients[results[0]]))
             give(sources[0], _left_gradient(op, operand(sources[1]), gradients[results[0]]))
             continue
         node = _Node(

@@ -41,6 +41,11 @@ class Device:
         """For RMS norm and rotary positions."""
         return self.kind == "gpu" or self.our_kernels
 
+    @property
+    def has_grouped_experts(self) -> bool:
+        """Paddle's grouped product for a GPU needs its sizes while the program is built."""
+        return self.kind == "cpu" and self.our_kernels
+
     def has_flash_attention(self, dtype: str, head_size: int) -> bool:
         if self.kind == "cpu":
             return self.our_kernels

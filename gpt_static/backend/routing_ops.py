@@ -29,10 +29,20 @@ def shares(counts: Value, active: int, seq: int) -> Value:
     return ops.reshape(_C_ops.expand(own, [samples, seq, experts]), [samples * seq, experts])
 
 
-def mix(rows: Value, weights: Value) -> Value:
-    """[tokens, active, features] and [tokens, active] -> [tokens, features]"""
-    tokens, active, features = rows.shape
-    return ops.reshape(ops.matmul(ops.reshape(weights, [tokens, 1, active]), rows), [tokens, features])
+def mix(table: Value, ids: Value, weights: Value) -> Value:
+    """[tokens, features]: each token's rows of `table`, weighted and added. `ids` and `weights` are [tokens, active]."""
+    return _times_rows(weights, table, ids, turned=False)
+
+
+def dots(table: Value, ids: Value, x: Value) -> Value:
+    """[tokens, active]: the dot product of each of those rows with its token's row of `x`."""
+    return _times_rows(x, table, ids, turned=True)
+
+
+def _times_rows(x: Value, table: Value, ids: Value, *, turned: bool) -> Value:
+    tokens, depth = x.shape
+    product = ops.matmul(ops.reshape(x, [tokens, 1, depth]), ops.embedding(table, ids), transpose_y=turned)
+    return ops.reshape(product, [tokens, product.shape[2]])
 
 
 def number(value: int) -> Value:

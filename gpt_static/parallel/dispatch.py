@@ -28,64 +28,75 @@ class _Trip(NamedTuple):
 
 class Dispatch:
     def __init__(
-        self, chosen: Value, experts: int, ring: Ring, composites: list[Composite], *, has_spares: bool
+        self, chosen: Value, experts: int, ring: Ring, composites: list[Composite], *, has_spares: bool, grouped: bool
     ) -> None:
         """`chosen` is [tokens, active].
 
         With `has_spares`, each expert gets one more row, whose gradient is zero. No weight's gradient is then a product
         over no rows, which GPU libraries refuse.
         """
-        self._ring, self._composites, self._own = ring, composites, own_experts(experts, ring)
+        self._ring, self._composites, self._grouped = ring, composites, grouped
         self._tokens, self._active = chosen.shape
         choices = ops.reshape(chosen, [-1])
         ordered, self._order = rows.sort(ops.concat([choices, *[rows.count_to(experts)] * has_spares], 0))
         places = rows.sort(self._order)[1]
-        self._has_spares, self._lengths = has_spares, rows.tally(ordered, experts)
+        self._has_spares, self.lengths = has_spares, rows.tally(ordered, experts)
         if has_spares:
             places = ops.split(places, [choices.shape[0], experts], 0)[0]
         self._places = ops.reshape(places, chosen.shape)
         if ring.size > 1:
-            self._out, self._back, self._lengths = _trips(self._lengths, self._order.shape[0], ring)
+            self._out, self._back, self.lengths = _trips(self.lengths, self._order.shape[0], ring)
 
-    def to_experts(self, x: Value) -> dict[int, Value]:
-        """[tokens, features] -> the rows of each of this worker's experts."""
-        tokens = rows.quotient(self._order, self._active)
-        parts = self._deal(x, rows.at_most(tokens, rows.number(self._tokens - 1)) if self._has_spares else tokens)
+    def to_experts(self, x: Value) -> list[Value]:
+        """[tokens, features] -> the rows of each of this worker's experts, or of them all if it is `grouped`."""
+        tokens = self._token_of(self._order)
+        parts = self._deal(ops.embedding(x, self._packed(tokens)), None) if self._ring.size > 1 else self._deal(x, tokens)
 
-        def backward(gradients: Sequence[Value]) -> list[Value]:
-            return [rows.mix(self._collect(gradients), ops.constant(1, [self._tokens, self._active], dtype_of(x)))]
+        def backward(gradients: Sequence[Value], _: Sequence[Value]) -> list[Value]:
+            ones = ops.constant(1, [self._tokens, self._active], dtype_of(x))
+            return [rows.mix(*self._collect(gradients), ones)]
 
         self._composites.append(Composite([x], parts, backward))
-        return dict(zip(self._own, parts, strict=True))
+        return parts
 
-    def from_experts(self, parts: Sequence[Value]) -> Value:
-        """Their results -> [tokens, active, features]"""
-        results = self._collect(parts)
+    def from_experts(self, parts: Sequence[Value], weights: Value) -> Value:
+        """Their results, and the weight of each choice -> [tokens, features]"""
+        table, places = self._collect(parts)
+        mixed = rows.mix(table, places, weights)
 
-        def backward(gradients: Sequence[Value]) -> list[Value]:
-            choices, features = self._tokens * self._active, results.shape[2]
-            flat, zeros = (
-                ops.reshape(gradients[0], [choices, features]),
-                ops.constant(0, [1, features], dtype_of(results)),
-            )
-            return self._deal(ops.concat([flat, zeros], 0), rows.at_most(self._order, rows.number(choices)))
+        def backward(gradients: Sequence[Value], _: Sequence[Value]) -> list[Value]:
+            count, order = self._tokens * self._active, self._packed(self._order)
+            flat = ops.concat([ops.reshape(weights, [count, 1]), ops.constant(0, [1, 1], dtype_of(weights))], 0)
+            factors = ops.embedding(flat, rows.at_most(order, rows.number(count)))
+            weighted = rows.mix(gradients[0], ops.reshape(self._token_of(order), factors.shape), factors)
+            return [*self._deal(weighted, None), rows.dots(table, places, gradients[0])]
 
-        self._composites.append(Composite(parts, [results], backward))
-        return results
+        self._composites.append(Composite([*parts, weights], [mixed], backward))
+        return mixed
 
-    def _deal(self, x: Value, sources: Value) -> list[Value]:
-        """`sources` has the row of `x` for each sorted choice."""
+    def _token_of(self, choices: Value) -> Value:
+        tokens = rows.quotient(choices, self._active)
+        return rows.at_most(tokens, rows.number(self._tokens - 1)) if self._has_spares else tokens
+
+    def _packed(self, x: Value) -> Value:
+        """From the order of the sorted choices to that in which they are sent."""
+        return rows.take(x, self._out.packing) if self._ring.size > 1 else x
+
+    def _deal(self, x: Value, sources: Value | None) -> list[Value]:
+        """`sources` has the row of `x` for each sorted choice. Without it, the rows are `_packed`."""
         if self._ring.size > 1:
-            packed = ops.embedding(x, rows.take(sources, self._out.packing))
-            x, sources = collectives.all_to_all(packed, self._ring), self._out.unpacking
-        return [ops.embedding(x, own) for own in rows.cut(sources, self._lengths)]
+            x, sources = collectives.all_to_all(x, self._ring), self._out.unpacking
+        if sources is None:
+            return [x] if self._grouped else rows.cut(x, self.lengths)
+        return [ops.embedding(x, own) for own in ([sources] if self._grouped else rows.cut(sources, self.lengths))]
 
-    def _collect(self, parts: Sequence[Value]) -> Value:
+    def _collect(self, parts: Sequence[Value]) -> tuple[Value, Value]:
+        """The rows that belong to this rank's tokens, and the place of each choice among them."""
         x, places = ops.concat(parts, 0), self._places
         if self._ring.size > 1:
             x = collectives.all_to_all(ops.embedding(x, self._back.packing), self._ring)
             places = ops.reshape(rows.take(self._back.unpacking, ops.reshape(places, [-1])), places.shape)
-        return ops.embedding(x, places)
+        return x, places
 
 
 def _trips(counts: Value, choices: int, ring: Ring) -> tuple[_Trip, _Trip, Value]:

@@ -10,14 +10,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from gpt_static.backend import collectives, document_ops, layer_ops, ops, routing_ops
+from gpt_static.backend import collectives, document_ops, expert_ops, layer_ops, ops, routing_ops
 from gpt_static.backend.backward import Composite
 from gpt_static.backend.collectives import ALONE, Ring
 from gpt_static.backend.device import Device
 from gpt_static.backend.graph import Value, dtype_of
 from gpt_static.config.rope import Plain, RopeScaling
 from gpt_static.parallel import context_exchange
-from gpt_static.parallel.dispatch import Dispatch
+from gpt_static.parallel.dispatch import Dispatch, own_experts
 from gpt_static.parallel.strategy import Precision
 
 
@@ -130,16 +130,19 @@ class Layers:
         probabilities, chosen, weights = routing_ops.route(logits, active, normalize=normalize)
         term = None if self.past else self._imbalance(probabilities, chosen, balance)
         chosen = collectives.all_gather(chosen, self.ring) if self.sequence_parallel else chosen
-        dispatch = Dispatch(chosen, len(experts), self.expert_ring, self.composites, has_spares=not self.past)
-        results = []
-        for index, rows in dispatch.to_experts(self._spread(x)).items():
-            gate, up, down = (self.weights[f"{name}.weight"] for name in experts[index])
-            if (joined := ops.unsplit([gate, up])) is None:
-                hidden = self.swiglu(ops.matmul(rows, gate), ops.matmul(rows, up))
-            else:
-                hidden = layer_ops.swiglu_of_halves(ops.matmul(rows, joined))
-            results.append(ops.matmul(hidden, down))
-        return self._sum(routing_ops.mix(dispatch.from_experts(results), self._spread(weights))), term
+        own = [[self.weights[f"{name}.weight"] for name in experts[i]] for i in own_experts(len(experts), self.expert_ring)]
+        joined = [ops.unsplit([gate, up]) for gate, up, _ in own]
+        grouped = self.device.has_grouped_experts and all(each is not None for each in joined)
+        dispatch = Dispatch(
+            chosen, len(experts), self.expert_ring, self.composites, has_spares=not self.past, grouped=grouped
+        )
+        parts = dispatch.to_experts(self._spread(x))
+        if grouped:
+            self.composites.append(expert_ops.gated_experts(parts[0], dispatch.lengths, joined, [each[2] for each in own]))
+            results = self.composites[-1].outputs
+        else:
+            results = [*map(self._expert, parts, own)]
+        return self._sum(dispatch.from_experts(results, self._spread(weights))), term
 
     def logits(self, x: Value, name: str) -> Value:
         """Score this rank's rows of an embedding table."""
@@ -207,6 +210,12 @@ class Layers:
             mask = self._once("document mask", lambda: document_ops.dense_mask(self._document_ends()))
         with self.around_attention():
             return (ops.flash_attention if flash else ops.plain_attention)(q, k, v, rate, seed, mask)
+
+    def _expert(self, rows: Value, matrices: Sequence[Value]) -> Value:
+        gate, up, down = matrices
+        if (joined := ops.unsplit([gate, up])) is None:
+            return ops.matmul(self.swiglu(ops.matmul(rows, gate), ops.matmul(rows, up)), down)
+        return ops.matmul(layer_ops.swiglu_of_halves(ops.matmul(rows, joined)), down)
 
     def _imbalance(self, probabilities: Value, chosen: Value, weight: float) -> Value:
         """A token's probabilities, each times the share of its sample's trained tokens that chose that expert."""

@@ -1,5 +1,6 @@
 // Custom ops for work that no stock op does in one pass. gpt_static/backend/fusion/ puts them into programs.
 #include "custom.h"
+#include "fused_experts.h"
 #include "fused_muon.h"
 
 namespace gpt_static::fused {
@@ -28,11 +29,7 @@ void store_cast(Tensor& target, const Tensor& x) {
 
 // total += a b
 void add_matmul(Tensor& total, const Tensor& a, const Tensor& b, bool transpose_a, bool transpose_b) {
-  Gemm gemm = gemm_of(dense(a), dense(b), transpose_a, transpose_b);
-  require(total.shape() == Shape{gemm.m, gemm.n}, "a product is added to a tensor of another shape");
-  gemm.c = writing(dense(total));
-  gemm.accumulate = true;
-  run_gemm(gemm);
+  add_gemm(total, gemm_of(dense(a), dense(b), transpose_a, transpose_b));
 }
 
 // total += the sum of the rows of x

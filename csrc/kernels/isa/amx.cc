@@ -6,5 +6,5 @@
 #include "../math/gemm.h"
 
 namespace gpt_static {
-extern const Products kAmxProducts = {blocked_gemm, attention, attention_grad};
+extern const Products kAmxProducts = {blocked_gemm, gemm_columns, attention, attention_grad};
 }

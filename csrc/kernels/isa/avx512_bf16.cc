@@ -5,5 +5,5 @@
 #include "../math/gemm.h"
 
 namespace gpt_static {
-extern const Products kAvx512Bf16Products = {blocked_gemm, attention, attention_grad};
+extern const Products kAvx512Bf16Products = {blocked_gemm, gemm_columns, attention, attention_grad};
 }

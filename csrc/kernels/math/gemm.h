@@ -71,6 +71,17 @@ inline void gemm_block(const Gemm& g, Span rows, Span columns) {
   }
 }
 
+inline void gemm_rectangle(const Gemm& g, Span rows, Span columns) {
+  const bool stages_rows = g.c.type != Dtype::kFloat32 && pass_count(g) > 1;
+  const int64_t row_blocks = stages_rows ? divide_up(rows.size, kStagedRows) : 1;
+  const int64_t column_blocks = divide_up(columns.size, block_width(g));
+  for (int64_t j = 0; j < column_blocks; ++j) {
+    for (int64_t i = 0; i < row_blocks; ++i) {
+      gemm_block(g, part_of(rows, i, row_blocks, kTileRows), part_of(columns, j, column_blocks, kTileColumns));
+    }
+  }
+}
+
 // How many of its rows each thread has given out.
 struct alignas(64) Claims {
   int64_t rows = 0;
@@ -116,16 +127,13 @@ inline void blocked_gemm(const Gemm& g) {
     }
     const Span rows = part_of({0, g.m}, thread % row_parts, row_parts, kTileRows);
     const Span columns = part_of({0, g.n}, thread / row_parts, threads / row_parts, kLanes);
-    if (rows.size == 0) return;
-    const bool stages_rows = g.c.type != Dtype::kFloat32 && pass_count(g) > 1;
-    const int64_t row_blocks = stages_rows ? divide_up(rows.size, kStagedRows) : 1;
-    const int64_t column_blocks = divide_up(columns.size, block_width(g));
-    for (int64_t j = 0; j < column_blocks; ++j) {
-      for (int64_t i = 0; i < row_blocks; ++i) {
-        gemm_block(g, part_of(rows, i, row_blocks, kTileRows), part_of(columns, j, column_blocks, kTileColumns));
-      }
-    }
+    if (rows.size > 0) gemm_rectangle(g, rows, columns);
   });
+}
+
+__attribute__((flatten)) inline void gemm_columns(const Gemm& g, int64_t first, int64_t count) {
+  [[maybe_unused]] const MatrixUnit unit{};
+  gemm_rectangle(g, {0, g.m}, {first, count});
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ namespace {
 
 constexpr Kernels make_table() {
   Kernels table{};
-  table.products = {blocked_gemm, attention, attention_grad};
+  table.products = {blocked_gemm, gemm_columns, attention, attention_grad};
   table.thin_gemm = thin_gemm;
   table.convert = convert;
   table.fill_zero = fill_zero;
@@ -48,6 +48,8 @@ constexpr Kernels make_table() {
   table.swiglu_grad = swiglu_grad;
   table.gather_rows = gather_rows;
   table.scatter_add_rows = scatter_add_rows;
+  table.mix_rows = mix_rows;
+  table.dot_rows = dot_rows;
   table.cross_entropy = cross_entropy;
   table.cross_entropy_grad = cross_entropy_grad;
   table.cross_entropy_with_grad = cross_entropy_with_grad;

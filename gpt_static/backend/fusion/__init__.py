@@ -6,7 +6,7 @@ The program's ops must run strictly in order. Only rounding changes, and no work
 from collections.abc import Sequence
 
 from gpt_static.backend import kernels
-from gpt_static.backend.fusion import attention, casts, gradients, head, linear, muon, optimizer
+from gpt_static.backend.fusion import attention, casts, experts, gradients, head, linear, muon, optimizer
 from gpt_static.backend.fusion.rewriter import Rewriter, Rule
 from gpt_static.backend.graph import Program, editing
 
@@ -22,6 +22,8 @@ _CPU_RULES: tuple[tuple[str, Rule], ...] = (
     ("pd_op.flash_attn", attention.packed_attention),
     ("pd_op.flashmask_attention", attention.packed_attention),
     ("pd_op.fused_linear_param_grad_add", gradients.weight_gradient),
+    ("custom_op.run_product", gradients.expert_gradient),
+    ("pd_op.embedding", experts.chosen_rows),
     ("pd_op.sum", gradients.bias_gradient),
     ("pd_op.embedding_grad", gradients.embedding_gradient),
     ("pd_op.layer_norm_grad", gradients.layer_norm_gradient),

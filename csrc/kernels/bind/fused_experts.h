@@ -1,0 +1,192 @@
+// The custom ops of a mixture of experts. Its rows are sorted by expert, and `lengths` has the number of each one's.
+#pragma once
+
+#include "custom.h"
+#include "grouped.h"
+
+namespace gpt_static::fused {
+namespace {
+
+// The block's part of c = a op(b), with its columns moved on by `shift`.
+void multiply_block(const Block& block, const Tensor& a, const Tensor& b, bool transpose_b, const Tensor& c,
+                    int64_t shift = 0) {
+  const int64_t depth = last_size(dense(a)), width = last_size(dense(c));
+  const Input left = advanced(reading(dense(a)), block.row * depth);
+  const Output result = advanced(writing(dense(c)), block.row * width);
+  run_gemm_columns({block.rows, width, depth, left, reading(dense(b)), {}, result, false, transpose_b},
+                   block.column + shift, block.columns);
+}
+
+// Returns an expert's width.
+int64_t checked_experts(const Tensor& x, const Tensor& lengths, const Tensors& gate_ups, const Tensors& downs) {
+  require(x.dims().size() == 2 && is_float(x.dtype()) && !downs.empty() && downs[0].dims().size() == 2 &&
+              downs[0].numel() > 0 && gate_ups.size() == downs.size() &&
+              lengths.numel() == static_cast<int64_t>(downs.size()),
+          "each expert needs a length and two matrices");
+  const int64_t features = x.dims()[1], width = downs[0].dims()[0];
+  const auto are = [&](const Tensors& all, const Shape& shape) {
+    return std::all_of(all.begin(), all.end(),
+                       [&](const Tensor& each) { return each.shape() == shape && each.dtype() == x.dtype(); });
+  };
+  require(are(gate_ups, {features, 2 * width}) && are(downs, {width, features}),
+          "the experts' matrices must have the same sizes, and the type of their input");
+  return width;
+}
+
+// both = x gate_up, hidden = swiglu(both), y = hidden down. Returns y, both and hidden.
+Tensors gated_experts(const Tensor& x, const Tensor& lengths, const Tensors& gate_ups, const Tensors& downs) {
+  const int64_t width = checked_experts(x, lengths, gate_ups, downs), rows = x.dims()[0];
+  const Bounds bounds = bounds_of(dense(lengths), rows);
+  const Tensor y = empty(x.shape(), x.dtype()), both = empty({rows, 2 * width}, x.dtype());
+  const Tensor hidden = empty({rows, width}, x.dtype());
+  const Input gate = reading(dense(both)), up = advanced(gate, width);
+  const Output gated = writing(dense(hidden));
+  for_blocks(bounds, width, [&](const Block& block) {
+    for (const int64_t half : {int64_t{0}, width}) multiply_block(block, x, gate_ups[block.run], false, both, half);
+    for (int64_t row = block.row; row < block.row + block.rows; ++row) {
+      const int64_t at = row * width + block.column, wide = at + row * width;
+      kernels().swiglu(block.columns, advanced(gate, wide), advanced(up, wide), advanced(gated, at));
+    }
+  });
+  for_blocks(bounds, x.dims()[1], [&](const Block& block) { multiply_block(block, hidden, downs[block.run], false, y); });
+  return {y, both, hidden};
+}
+
+Shapes gated_shapes(const Shapes& inputs, const std::vector<Shapes>& lists, const std::vector<paddle::any>&) {
+  return {inputs[0], {inputs[0][0], lists[0][0][1]}, {inputs[0][0], lists[1][0][0]}};
+}
+Types gated_types(const Types& inputs, const std::vector<Types>&, const std::vector<paddle::any>&) {
+  return Types(3, inputs[0]);
+}
+
+// Returns dx and dboth. The weights' gradients are left to `run_product`, as a schedule may put them off.
+Tensors gated_experts_backward(const Tensor& dy, const Tensor& both, const Tensor& lengths, const Tensors& gate_ups,
+                               const Tensors& downs) {
+  const int64_t width = checked_experts(dy, lengths, gate_ups, downs), rows = dy.dims()[0];
+  require(both.shape() == Shape{rows, 2 * width} && both.dtype() == dy.dtype(),
+          "the experts' saved tensor does not match their gradient");
+  const Bounds bounds = bounds_of(dense(lengths), rows);
+  const Tensor dx = empty(dy.shape(), dy.dtype()), dboth = empty(both.shape(), dy.dtype());
+  const Tensor dhidden = empty({rows, width}, dy.dtype());
+  const Input gate = reading(dense(both)), up = advanced(gate, width), dgated = reading(dense(dhidden));
+  const Output dgate = writing(dense(dboth)), dup = advanced(dgate, width);
+  for_blocks(bounds, width, [&](const Block& block) {
+    multiply_block(block, dy, downs[block.run], true, dhidden);
+    for (int64_t row = block.row; row < block.row + block.rows; ++row) {
+      const int64_t at = row * width + block.column, wide = at + row * width;
+      kernels().swiglu_grad(block.columns, advanced(gate, wide), advanced(up, wide), advanced(dgated, at),
+                            advanced(dgate, wide), advanced(dup, wide));
+    }
+  });
+  for_blocks(bounds, dy.dims()[1],
+             [&](const Block& block) { multiply_block(block, dboth, gate_ups[block.run], true, dx); });
+  return {dx, dboth};
+}
+
+Shapes first_two_shapes(const Shapes& inputs, const std::vector<Shapes>&, const std::vector<paddle::any>&) {
+  return {inputs[0], inputs[1]};
+}
+Types first_two_types(const Types& inputs, const std::vector<Types>&, const std::vector<paddle::any>&) {
+  return {inputs[0], inputs[1]};
+}
+
+// a^T b over the rows of one run, with its output still to be set.
+Gemm gemm_of_run(const Tensor& a, const Tensor& b, const Tensor& lengths, int run) {
+  Gemm gemm = gemm_of(dense(a), dense(b), true, false);
+  require(run >= 0 && run < lengths.numel(), "there is no such run");
+  const Bounds bounds = bounds_of(dense(lengths), gemm.k);
+  gemm.k = bounds[run + 1] - bounds[run];
+  gemm.a = advanced(gemm.a, bounds[run] * gemm.m);
+  gemm.b = advanced(gemm.b, bounds[run] * gemm.n);
+  return gemm;
+}
+
+// In fp32 whatever their type.
+Tensors run_product(const Tensor& a, const Tensor& b, const Tensor& lengths, int run) {
+  Gemm gemm = gemm_of_run(a, b, lengths, run);
+  const Tensor c = empty({gemm.m, gemm.n}, DataType::FLOAT32);
+  gemm.c = writing(dense(c));
+  run_gemm(gemm);
+  return {c};
+}
+
+Shapes run_product_shapes(const Shape& a, const Shape& b, const Shape&, int) { return {{a[1], b[1]}}; }
+Types run_product_types(DataType, DataType, DataType) { return {DataType::FLOAT32}; }
+
+void add_run_product(Tensor& total, const Tensor& a, const Tensor& b, const Tensor& lengths, int run) {
+  add_gemm(total, gemm_of_run(a, b, lengths, run));
+}
+
+// `ids` is [tokens, active], and picks rows of `table`.
+Choices choices_of(const Tensor& table, const Tensor& ids) {
+  require(table.dims().size() == 2 && ids.dims().size() == 2, "a table and the choices of its rows must be matrices");
+  const int64_t* rows = checked_ids(dense(ids), table.dims()[0]);
+  return {ids.dims()[0], ids.dims()[1], table.dims()[1], rows, reading(dense(table))};
+}
+
+// [tokens, features]: the sum of each token's rows, each times its weight.
+Tensors mix_rows(const Tensor& table, const Tensor& ids, const Tensor& weights) {
+  const Choices choices = choices_of(table, ids);
+  require(weights.dims() == ids.dims(), "each chosen row needs a weight");
+  const Tensor mixed = empty({choices.tokens, choices.columns}, table.dtype());
+  kernels().mix_rows(choices, reading(dense(weights)), writing(dense(mixed)));
+  return {mixed};
+}
+
+// [tokens, active]: the dot product of each chosen row with its token's row of x.
+Tensors dot_rows(const Tensor& table, const Tensor& ids, const Tensor& x) {
+  const Choices choices = choices_of(table, ids);
+  require(x.shape() == Shape{choices.tokens, choices.columns}, "each token needs a row like the table's");
+  const Tensor dots = empty(ids.shape(), table.dtype());
+  kernels().dot_rows(choices, reading(dense(x)), writing(dense(dots)));
+  return {dots};
+}
+
+Shapes mix_shapes(const Shape& table, const Shape& ids, const Shape&) { return {{ids[0], table[1]}}; }
+Shapes dot_shapes(const Shape&, const Shape& ids, const Shape&) { return {ids}; }
+
+}  // namespace
+}  // namespace gpt_static::fused
+
+PD_BUILD_OP(gated_experts)
+    .Inputs({"X", "Lengths", paddle::Vec("GateUps"), paddle::Vec("Downs")})
+    .Outputs({"Y", "Both", "Hidden"})
+    .SetKernelFn(PD_KERNEL(gated_experts))
+    .SetInferShapeFn(gated_shapes)
+    .SetInferDtypeFn(gated_types);
+
+PD_BUILD_OP(gated_experts_backward)
+    .Inputs({"Dy", "Both", "Lengths", paddle::Vec("GateUps"), paddle::Vec("Downs")})
+    .Outputs({"Dx", "Dboth"})
+    .SetKernelFn(PD_KERNEL(gated_experts_backward))
+    .SetInferShapeFn(first_two_shapes)
+    .SetInferDtypeFn(first_two_types);
+
+PD_BUILD_OP(run_product)
+    .Inputs({"A", "B", "Lengths"})
+    .Outputs({"C"})
+    .Attrs({"run: int"})
+    .SetKernelFn(PD_KERNEL(run_product))
+    .SetInferShapeFn(PD_INFER_SHAPE(run_product_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(run_product_types));
+
+PD_BUILD_OP(add_run_product)
+    .Inputs({"Total", "A", "B", "Lengths"})
+    .Outputs({"TotalOut"})
+    .SetInplaceMap({{"Total", "TotalOut"}})
+    .Attrs({"run: int"})
+    .SetKernelFn(PD_KERNEL(add_run_product));
+
+PD_BUILD_OP(mix_rows)
+    .Inputs({"Table", "Ids", "Weights"})
+    .Outputs({"Mixed"})
+    .SetKernelFn(PD_KERNEL(mix_rows))
+    .SetInferShapeFn(PD_INFER_SHAPE(mix_shapes))
+    .SetInferDtypeFn(first_type);
+
+PD_BUILD_OP(dot_rows)
+    .Inputs({"Table", "Ids", "X"})
+    .Outputs({"Dots"})
+    .SetKernelFn(PD_KERNEL(dot_rows))
+    .SetInferShapeFn(PD_INFER_SHAPE(dot_shapes))
+    .SetInferDtypeFn(first_type);
