@@ -19,7 +19,7 @@ void* scratch_bytes(Scratch kind, int64_t bytes) {
   struct alignas(64) Line {
     char bytes[64];
   };
-  thread_local std::vector<Line> buffers[2];
+  thread_local std::vector<Line> buffers[3];
   std::vector<Line>& buffer = buffers[static_cast<int>(kind)];
   const size_t lines = bytes / sizeof(Line) + 1;
   if (buffer.size() < lines) buffer = std::vector<Line>(lines);

@@ -15,6 +15,7 @@ void run_team(bool parallel, TeamFunction function, const void* context);
 
 enum class Scratch {
   kThread,  // Taken inside a team, for that thread's own use.
+  kBlock,   // The same, but by a binding, around its calls of the maths.
   kShared,  // Taken before a team starts, for all its threads.
 };
 

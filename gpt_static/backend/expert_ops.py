@@ -10,7 +10,7 @@ from gpt_static.backend.graph import Value
 
 
 def gated_experts(x: Value, lengths: Value, gate_ups: Sequence[Value], downs: Sequence[Value]) -> Composite:
-    """Expert i takes the next `lengths[i]` rows of `x` through its joined gate and up matrix, SwiGLU and its down one."""
+    """Expert i takes the next `lengths[i]` rows of `x` through its joined gate and up, SwiGLU, and its down."""
     y, both, hidden = _C_ops._run_custom_op("gated_experts", x, lengths, [*gate_ups], [*downs])
     count = len(downs)
 
@@ -20,6 +20,9 @@ def gated_experts(x: Value, lengths: Value, gate_ups: Sequence[Value], downs: Se
     def backward(gradients: Sequence[Value], inputs: Sequence[Value]) -> list[Gradient]:
         (dy,), (_, *weights) = gradients, inputs
         dx, dboth = _C_ops._run_custom_op("gated_experts_backward", dy, both, lengths, weights[:count], weights[count:])
-        return [dx, *(partial(product, *pair, expert) for pair in ((x, dboth), (hidden, dy)) for expert in range(count))]
+        return [
+            dx,
+            *(partial(product, *pair, expert) for pair in ((x, dboth), (hidden, dy)) for expert in range(count)),
+        ]
 
     return Composite([x, *gate_ups, *downs], [y], backward)

@@ -26,7 +26,8 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 
 
 def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
-    return [x] if len(sizes) == 1 else list(_C_ops.split(x, list(sizes), axis))
+    # Given a negative axis, Paddle's CPU kernel fills the pieces with the wrong elements.
+    return [x] if len(sizes) == 1 else list(_C_ops.split(x, list(sizes), axis % len(x.shape)))
 
 
 def unsplit(parts: Sequence[Value]) -> Value | None:

@@ -30,7 +30,7 @@ def shares(counts: Value, active: int, seq: int) -> Value:
 
 
 def mix(table: Value, ids: Value, weights: Value) -> Value:
-    """[tokens, features]: each token's rows of `table`, weighted and added. `ids` and `weights` are [tokens, active]."""
+    """[tokens, features]: each token's weighted sum of `table`'s rows. `ids` and `weights` are [tokens, active]."""
     return _times_rows(weights, table, ids, turned=False)
 
 

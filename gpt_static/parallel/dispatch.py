@@ -50,7 +50,9 @@ class Dispatch:
     def to_experts(self, x: Value) -> list[Value]:
         """[tokens, features] -> the rows of each of this worker's experts, or of them all if it is `grouped`."""
         tokens = self._token_of(self._order)
-        parts = self._deal(ops.embedding(x, self._packed(tokens)), None) if self._ring.size > 1 else self._deal(x, tokens)
+        parts = (
+            self._deal(ops.embedding(x, self._packed(tokens)), None) if self._ring.size > 1 else self._deal(x, tokens)
+        )
 
         def backward(gradients: Sequence[Value], _: Sequence[Value]) -> list[Value]:
             ones = ops.constant(1, [self._tokens, self._active], dtype_of(x))

@@ -130,7 +130,9 @@ class Layers:
         probabilities, chosen, weights = routing_ops.route(logits, active, normalize=normalize)
         term = None if self.past else self._imbalance(probabilities, chosen, balance)
         chosen = collectives.all_gather(chosen, self.ring) if self.sequence_parallel else chosen
-        own = [[self.weights[f"{name}.weight"] for name in experts[i]] for i in own_experts(len(experts), self.expert_ring)]
+        own = [
+            [self.weights[f"{name}.weight"] for name in experts[i]] for i in own_experts(len(experts), self.expert_ring)
+        ]
         joined = [ops.unsplit([gate, up]) for gate, up, _ in own]
         grouped = self.device.has_grouped_experts and all(each is not None for each in joined)
         dispatch = Dispatch(
@@ -138,7 +140,9 @@ class Layers:
         )
         parts = dispatch.to_experts(self._spread(x))
         if grouped:
-            self.composites.append(expert_ops.gated_experts(parts[0], dispatch.lengths, joined, [each[2] for each in own]))
+            self.composites.append(
+                expert_ops.gated_experts(parts[0], dispatch.lengths, joined, [each[2] for each in own])
+            )
             results = self.composites[-1].outputs
         else:
             results = [*map(self._expert, parts, own)]

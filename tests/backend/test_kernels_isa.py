@@ -29,7 +29,7 @@ def test_kernel_tests_pass_on(name):
         pytest.skip(f"this CPU lacks {name}")
     if name == kernels.instruction_set():
         pytest.skip(f"the other tests of this run use {name}")
-    parts = ("attention", "bfloat16", "documents", "llama", "muon")
+    parts = ("attention", "bfloat16", "documents", "experts", "llama", "muon")
     run_tests(("kernels", *(f"kernels_{part}" for part in parts), "fusion"), {kernels.ISA_VARIABLE: name})
 
 
@@ -39,7 +39,8 @@ def test_bfloat16_tests_pass_on_a_model_of(name, tmp_path):
     if name in kernels.supported_instruction_sets():
         pytest.skip(f"this CPU has {name} itself")
     environment = {instruction_model.VARIABLE: str(instruction_model.build(name, tmp_path))}
-    names = ("kernels", "kernels_attention", "kernels_bfloat16", "kernels_documents", "fusion", "fusion_step")
+    parts = ("attention", "bfloat16", "documents", "experts")
+    names = ("kernels", *(f"kernels_{part}" for part in parts), "fusion", "fusion_step")
     run_tests(names, environment, "-k", "bfloat16 or amp", "-p", "tests.backend.instruction_model.plugin")
 
 

@@ -59,7 +59,7 @@ class NoFlashAttention(Device):
 class BasicOps(NoFlashAttention):
     """Builds what Paddle's own CPU kernels can run."""
 
-    has_layer_kernels = False
+    has_layer_kernels = has_grouped_experts = False
 
 
 def start(optimizer, config=CONFIG, micro_batches=2, device=None, recompute=False):

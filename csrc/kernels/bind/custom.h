@@ -20,13 +20,6 @@ DenseTensor& dense(const Tensor& tensor) { return *static_cast<DenseTensor*>(ten
 
 Tensor empty(const Shape& shape, DataType type) { return paddle::experimental::empty(shape, type, phi::CPUPlace()); }
 
-void add_gemm(Tensor& total, Gemm gemm) {
-  require(total.shape() == Shape{gemm.m, gemm.n}, "a product is added to a tensor of another shape");
-  gemm.c = writing(dense(total));
-  gemm.accumulate = true;
-  run_gemm(gemm);
-}
-
 // For an op whose one new output has the shape and type of its first input.
 Shapes first_shape(const Shapes& inputs, const std::vector<Shapes>&, const std::vector<paddle::any>&) {
   return {inputs[0]};

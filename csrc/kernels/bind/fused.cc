@@ -29,7 +29,11 @@ void store_cast(Tensor& target, const Tensor& x) {
 
 // total += a b
 void add_matmul(Tensor& total, const Tensor& a, const Tensor& b, bool transpose_a, bool transpose_b) {
-  add_gemm(total, gemm_of(dense(a), dense(b), transpose_a, transpose_b));
+  Gemm gemm = gemm_of(dense(a), dense(b), transpose_a, transpose_b);
+  require(total.shape() == Shape{gemm.m, gemm.n}, "a product is added to a tensor of another shape");
+  gemm.c = writing(dense(total));
+  gemm.accumulate = true;
+  run_gemm(gemm);
 }
 
 // total += the sum of the rows of x

@@ -7,6 +7,8 @@
 namespace gpt_static::fused {
 namespace {
 
+constexpr BlockLimits kCached{512, 384};
+
 // The block's part of c = a op(b), with its columns moved on by `shift`.
 void multiply_block(const Block& block, const Tensor& a, const Tensor& b, bool transpose_b, const Tensor& c,
                     int64_t shift = 0) {
@@ -41,14 +43,15 @@ Tensors gated_experts(const Tensor& x, const Tensor& lengths, const Tensors& gat
   const Tensor hidden = empty({rows, width}, x.dtype());
   const Input gate = reading(dense(both)), up = advanced(gate, width);
   const Output gated = writing(dense(hidden));
-  for_blocks(bounds, width, [&](const Block& block) {
+  for_blocks(bounds, width, kCached, [&](const Block& block) {
     for (const int64_t half : {int64_t{0}, width}) multiply_block(block, x, gate_ups[block.run], false, both, half);
     for (int64_t row = block.row; row < block.row + block.rows; ++row) {
       const int64_t at = row * width + block.column, wide = at + row * width;
       kernels().swiglu(block.columns, advanced(gate, wide), advanced(up, wide), advanced(gated, at));
     }
   });
-  for_blocks(bounds, x.dims()[1], [&](const Block& block) { multiply_block(block, hidden, downs[block.run], false, y); });
+  for_blocks(bounds, x.dims()[1], kCached,
+             [&](const Block& block) { multiply_block(block, hidden, downs[block.run], false, y); });
   return {y, both, hidden};
 }
 
@@ -59,28 +62,38 @@ Types gated_types(const Types& inputs, const std::vector<Types>&, const std::vec
   return Types(3, inputs[0]);
 }
 
-// Returns dx and dboth. The weights' gradients are left to `run_product`, as a schedule may put them off.
+// Returns dx and dboth, which takes the memory of `both`: nothing may read that afterwards. The weights' gradients are
+// left to `run_product`, as a schedule may put them off.
 Tensors gated_experts_backward(const Tensor& dy, const Tensor& both, const Tensor& lengths, const Tensors& gate_ups,
                                const Tensors& downs) {
-  const int64_t width = checked_experts(dy, lengths, gate_ups, downs), rows = dy.dims()[0];
+  const int64_t width = checked_experts(dy, lengths, gate_ups, downs), rows = dy.dims()[0], features = dy.dims()[1];
   require(both.shape() == Shape{rows, 2 * width} && both.dtype() == dy.dtype(),
           "the experts' saved tensor does not match their gradient");
   const Bounds bounds = bounds_of(dense(lengths), rows);
-  const Tensor dx = empty(dy.shape(), dy.dtype()), dboth = empty(both.shape(), dy.dtype());
-  const Tensor dhidden = empty({rows, width}, dy.dtype());
-  const Input gate = reading(dense(both)), up = advanced(gate, width), dgated = reading(dense(dhidden));
-  const Output dgate = writing(dense(dboth)), dup = advanced(dgate, width);
-  for_blocks(bounds, width, [&](const Block& block) {
-    multiply_block(block, dy, downs[block.run], true, dhidden);
-    for (int64_t row = block.row; row < block.row + block.rows; ++row) {
-      const int64_t at = row * width + block.column, wide = at + row * width;
-      kernels().swiglu_grad(block.columns, advanced(gate, wide), advanced(up, wide), advanced(dgated, at),
-                            advanced(dgate, wide), advanced(dup, wide));
+  const Tensor dx = empty(dy.shape(), dy.dtype());
+  const Input gate = reading(dense(both)), up = advanced(gate, width);
+  const Output dgate = writing(dense(both)), dup = advanced(dgate, width);
+  for_blocks(bounds, width, kCached, [&](const Block& block) {
+    const int64_t columns = block.columns;
+    const Input left = advanced(reading(dense(dy)), block.row * features);
+    const Input down = advanced(reading(dense(downs[block.run])), block.column * features);
+    const Output dhidden{scratch_bytes(Scratch::kBlock, block.rows * columns * sizeof(float)), gate.type};
+    run_gemm_columns({block.rows, columns, features, left, down, {}, dhidden, false, true}, 0, columns);
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const int64_t at = (block.row + row) * 2 * width + block.column;
+      // The rows are too short for the processor to see the next ones coming.
+      for (int64_t j = 0, ahead = at + 4 * width; j < columns; j += 16) {
+        __builtin_prefetch(advanced(gate, ahead + j).data, 0, 2);
+        __builtin_prefetch(advanced(up, ahead + j).data, 0, 2);
+      }
+      kernels().swiglu_grad(columns, advanced(gate, at), advanced(up, at),
+                            advanced(Input{dhidden.data, dhidden.type}, row * columns), advanced(dgate, at),
+                            advanced(dup, at));
     }
   });
-  for_blocks(bounds, dy.dims()[1],
-             [&](const Block& block) { multiply_block(block, dboth, gate_ups[block.run], true, dx); });
-  return {dx, dboth};
+  for_blocks(bounds, features, kCached,
+             [&](const Block& block) { multiply_block(block, both, gate_ups[block.run], true, dx); });
+  return {dx, both};
 }
 
 Shapes first_two_shapes(const Shapes& inputs, const std::vector<Shapes>&, const std::vector<paddle::any>&) {
@@ -90,31 +103,39 @@ Types first_two_types(const Types& inputs, const std::vector<Types>&, const std:
   return {inputs[0], inputs[1]};
 }
 
-// a^T b over the rows of one run, with its output still to be set.
-Gemm gemm_of_run(const Tensor& a, const Tensor& b, const Tensor& lengths, int run) {
-  Gemm gemm = gemm_of(dense(a), dense(b), true, false);
-  require(run >= 0 && run < lengths.numel(), "there is no such run");
-  const Bounds bounds = bounds_of(dense(lengths), gemm.k);
-  gemm.k = bounds[run + 1] - bounds[run];
-  gemm.a = advanced(gemm.a, bounds[run] * gemm.m);
-  gemm.b = advanced(gemm.b, bounds[run] * gemm.n);
-  return gemm;
+// c = a^T b, or c += that, over some of their rows.
+Gemm gemm_of_rows(const Tensor& a, const Tensor& b, int64_t first, int64_t count, const Tensor& c, bool adds) {
+  const int64_t m = last_size(dense(a)), n = last_size(dense(b));
+  const Input left = advanced(reading(dense(a)), first * m), right = advanced(reading(dense(b)), first * n);
+  return {m, n, count, left, right, {}, writing(dense(c)), true, false, adds};
 }
 
-// In fp32 whatever their type.
+// a^T b over the rows of one run, in fp32 whatever their type.
 Tensors run_product(const Tensor& a, const Tensor& b, const Tensor& lengths, int run) {
-  Gemm gemm = gemm_of_run(a, b, lengths, run);
-  const Tensor c = empty({gemm.m, gemm.n}, DataType::FLOAT32);
-  gemm.c = writing(dense(c));
-  run_gemm(gemm);
+  const Gemm whole = gemm_of(dense(a), dense(b), true, false);
+  const Bounds bounds = bounds_of(dense(lengths), whole.k);
+  require(run >= 0 && run < lengths.numel(), "there is no such run");
+  const Tensor c = empty({whole.m, whole.n}, DataType::FLOAT32);
+  run_gemm(gemm_of_rows(a, b, bounds[run], bounds[run + 1] - bounds[run], c, false));
   return {c};
 }
 
 Shapes run_product_shapes(const Shape& a, const Shape& b, const Shape&, int) { return {{a[1], b[1]}}; }
 Types run_product_types(DataType, DataType, DataType) { return {DataType::FLOAT32}; }
 
-void add_run_product(Tensor& total, const Tensor& a, const Tensor& b, const Tensor& lengths, int run) {
-  add_gemm(total, gemm_of_run(a, b, lengths, run));
+// The same for every run, stored in its target or added to it.
+void run_products(Tensors& targets, const Tensor& a, const Tensor& b, const Tensor& lengths, bool adds) {
+  const Gemm whole = gemm_of(dense(a), dense(b), true, false);
+  const Bounds bounds = bounds_of(dense(lengths), whole.k);
+  require(static_cast<int64_t>(targets.size()) == lengths.numel() && whole.m > 0, "each run needs a target");
+  for (size_t run = 0; run < targets.size(); ++run) {
+    require(targets[run].shape() == Shape{whole.m, whole.n}, "a product's target has another shape");
+    if (!adds && bounds[run] == bounds[run + 1]) kernels().fill_zero(whole.m * whole.n, writing(dense(targets[run])));
+  }
+  // These products sum over the rows, so a block has all of a run's.
+  for_blocks(bounds, whole.n, {whole.k + 1, 2 * kCached.columns}, [&](const Block& block) {
+    run_gemm_columns(gemm_of_rows(a, b, block.row, block.rows, targets[block.run], adds), block.column, block.columns);
+  });
 }
 
 // `ids` is [tokens, active], and picks rows of `table`.
@@ -170,12 +191,12 @@ PD_BUILD_OP(run_product)
     .SetInferShapeFn(PD_INFER_SHAPE(run_product_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(run_product_types));
 
-PD_BUILD_OP(add_run_product)
-    .Inputs({"Total", "A", "B", "Lengths"})
-    .Outputs({"TotalOut"})
-    .SetInplaceMap({{"Total", "TotalOut"}})
-    .Attrs({"run: int"})
-    .SetKernelFn(PD_KERNEL(add_run_product));
+PD_BUILD_OP(run_products)
+    .Inputs({paddle::Vec("Targets"), "A", "B", "Lengths"})
+    .Outputs({paddle::Vec("TargetsOut")})
+    .SetInplaceMap({{paddle::Vec("Targets"), paddle::Vec("TargetsOut")}})
+    .Attrs({"adds: bool"})
+    .SetKernelFn(PD_KERNEL(run_products));
 
 PD_BUILD_OP(mix_rows)
     .Inputs({"Table", "Ids", "Weights"})

@@ -9,7 +9,7 @@
 #include <atomic>
 #include <vector>
 
-#include "../runtime.h"
+#include "team.h"
 #include "tensors.h"
 
 namespace gpt_static {
@@ -32,43 +32,43 @@ struct Block {
   int64_t run, row, rows, column, columns;
 };
 
-// The longest runs come first, so that the threads end together.
-inline std::vector<Block> blocks_of(const Bounds& bounds, int64_t columns, int threads) {
-  constexpr int64_t kMostRows = 512, kMostColumns = 384, kColumnUnit = 64, kBlocksAThread = 12;
+// A block's right matrix should stay in the level-2 cache. Within that, wider blocks read their left one less often.
+struct BlockLimits {
+  int64_t rows, columns;
+};
+
+// The largest come first, so that the threads end together.
+inline std::vector<Block> blocks_of(const Bounds& bounds, int64_t columns, BlockLimits most, int threads) {
+  constexpr int64_t kColumnUnit = 64, kBlocksAThread = 6;
   const auto divide_up = [](int64_t a, int64_t b) { return (a + b - 1) / b; };
-  std::vector<Block> strips;
-  for (int64_t run = 0; run + 1 < static_cast<int64_t>(bounds.size()); ++run) {
-    const int64_t length = bounds[run + 1] - bounds[run], parts = divide_up(length, kMostRows);
-    for (int64_t part = 0; part < parts; ++part) {
-      const int64_t first = length * part / parts;
-      strips.push_back({run, bounds[run] + first, length * (part + 1) / parts - first});
-    }
-  }
-  if (strips.empty()) return strips;
-  std::stable_sort(strips.begin(), strips.end(), [](const Block& a, const Block& b) { return a.rows > b.rows; });
-  const int64_t units = divide_up(columns, kColumnUnit), wanted = divide_up(kBlocksAThread * threads, strips.size());
-  const int64_t parts = std::min(units, std::max(divide_up(columns, kMostColumns), threads > 1 ? wanted : 1));
+  const int64_t units = divide_up(columns, kColumnUnit), wanted = threads > 1 ? kBlocksAThread * threads : 1;
   std::vector<Block> blocks;
-  for (Block block : strips) {
-    for (int64_t part = 0; part < parts; ++part) {
-      block.column = units * part / parts * kColumnUnit;
-      block.columns = std::min(columns, units * (part + 1) / parts * kColumnUnit) - block.column;
-      blocks.push_back(block);
+  for (int64_t run = 0; run + 1 < static_cast<int64_t>(bounds.size()); ++run) {
+    const int64_t length = bounds[run + 1] - bounds[run], strips = divide_up(length, most.rows);
+    for (int64_t strip = 0; strip < strips; ++strip) {
+      const int64_t row = length * strip / strips, rows = length * (strip + 1) / strips - row;
+      const int64_t share = divide_up(wanted * rows, bounds.back());
+      const int64_t parts = std::min(units, std::max(divide_up(columns, most.columns), share));
+      for (int64_t part = 0; part < parts; ++part) {
+        const int64_t column = units * part / parts * kColumnUnit;
+        const int64_t end = std::min(columns, units * (part + 1) / parts * kColumnUnit);
+        blocks.push_back({run, bounds[run] + row, rows, column, end - column});
+      }
     }
   }
+  std::stable_sort(blocks.begin(), blocks.end(),
+                   [](const Block& a, const Block& b) { return a.rows * a.columns > b.rows * b.columns; });
   return blocks;
 }
 
-// body(block) for blocks that cover [bounds.back(), columns]. The kernels that it calls stay on its thread.
+// body(block) for blocks that cover [bounds.back(), columns].
 template <class Body>
-void for_blocks(const Bounds& bounds, int64_t columns, const Body& body) {
-  const std::vector<Block> blocks = blocks_of(bounds, columns, team_size());
+void for_blocks(const Bounds& bounds, int64_t columns, BlockLimits most, const Body& body) {
+  const std::vector<Block> blocks = blocks_of(bounds, columns, most, team_size());
   std::atomic<size_t> taken{0};
-  const auto work = [&] {
+  for_threads(true, [&](int, int) {
     for (size_t next; (next = taken.fetch_add(1, std::memory_order_relaxed)) < blocks.size();) body(blocks[next]);
-  };
-  run_team(
-      true, [](const void* context, int, int) { (*static_cast<decltype(&work)>(context))(); }, &work);
+  });
 }
 
 }  // namespace gpt_static

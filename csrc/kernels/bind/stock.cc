@@ -7,6 +7,7 @@
 #include "stock_layers.h"
 #include "stock_linear.h"
 #include "stock_llama.h"
+#include "stock_pieces.h"
 #include "stock_split_embedding.h"
 
 namespace gpt_static::stock {
@@ -31,6 +32,8 @@ void install_all() {
   Replacement<linear>::install("linear_v2");
   Replacement<addmm>::install("addmm");
   Replacement<linear_weight_grad>::install("fused_linear_param_grad_add");
+  Replacement<split>::install("split");
+  Replacement<concat>::install("concat");
   Replacement<cast>::install("cast");
   Replacement<add>::install("add");
   Replacement<sum>::install("sum");

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "../runtime.h"
 #include "registry.h"
+#include "team.h"
 
 namespace gpt_static::stock {
 
@@ -36,16 +36,7 @@ template <class Body>
 void for_halved_rows(const DenseTensor& both, const Body& body) {
   require(last_size(both) % 2 == 0, "swiglu of one input needs an even width");
   const int64_t width = last_size(both) / 2, rows = both.numel() / (2 * width);
-  const auto share = [&](int thread, int threads) {
-    for (int64_t row = rows * thread / threads; row < rows * (thread + 1) / threads; ++row) {
-      body(2 * row * width, (2 * row + 1) * width, row * width, width);
-    }
-  };
-  const TeamFunction call = [](const void* context, int thread, int threads) {
-    (*static_cast<decltype(&share)>(context))(thread, threads);
-  };
-  // From this many results on, the two-input kernel wakes the team too.
-  run_team(rows > 1 && rows * width >= 16384, call, &share);
+  for_rows(rows, rows * width, [&](int64_t row) { body(2 * row * width, (2 * row + 1) * width, row * width, width); });
 }
 
 inline void swiglu(const Context& context, const DenseTensor& gate, const OptionalTensor& up, DenseTensor* y) {

@@ -14,17 +14,18 @@ OUT_OF_LINE void multiply_tile(const Product& p, int64_t row, int64_t column) {
   const float* a = p.a.data + row * row_stride;
   const float* b = p.b.data + column / kTileColumns * p.b.panel_stride;
   float* c = p.c + row * c_stride + column;
+  // Asked for all at once, the lines of c hold up the first steps. A long sum asks for one every four steps.
+  const bool spread = p.depth >= 4 * kRows * kVectors;
   Vec sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) {
       sums[i][j] = Vec{};
-      __builtin_prefetch(c + i * c_stride + j * kLanes, 1);
+      if (!spread) __builtin_prefetch(c + i * c_stride + j * kLanes, 1);
     }
   }
-#pragma GCC unroll 4
-  for (int64_t left = p.depth; left > 0; --left, a += a_step, b += b_step) {
+  const auto step = [&]() __attribute__((always_inline)) {
     Vec b_row[kVectors];
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) b_row[j] = load(b + j * kLanes);
@@ -33,7 +34,18 @@ OUT_OF_LINE void multiply_tile(const Product& p, int64_t row, int64_t column) {
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) sums[i][j] = add_products(sums[i][j], a + i * row_stride, b_row[j]);
     }
+    a += a_step, b += b_step;
+  };
+  int64_t left = p.depth;
+  if (spread) {
+#pragma GCC unroll 1
+    for (int line = 0; line < kRows * kVectors; ++line, left -= 4) {
+      __builtin_prefetch(c + line / kVectors * c_stride + line % kVectors * kLanes, 0, 2);
+      step(), step(), step(), step();
+    }
   }
+#pragma GCC unroll 4
+  for (; left > 0; --left) step();
   const int last_lanes = smaller(kLanes, p.columns - column - (kVectors - 1) * kLanes);
   // Each test is made once for the tile, not for each vector: that shows where the depth is short.
   const auto each = [&](auto body) __attribute__((always_inline)) {

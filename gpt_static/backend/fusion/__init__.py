@@ -22,7 +22,7 @@ _CPU_RULES: tuple[tuple[str, Rule], ...] = (
     ("pd_op.flash_attn", attention.packed_attention),
     ("pd_op.flashmask_attention", attention.packed_attention),
     ("pd_op.fused_linear_param_grad_add", gradients.weight_gradient),
-    ("custom_op.run_product", gradients.expert_gradient),
+    ("custom_op.run_product", experts.weight_gradients),
     ("pd_op.embedding", experts.chosen_rows),
     ("pd_op.sum", gradients.bias_gradient),
     ("pd_op.embedding_grad", gradients.embedding_gradient),

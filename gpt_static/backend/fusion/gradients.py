@@ -29,11 +29,6 @@ def weight_gradient(rewriter: Rewriter, op: Operation) -> None:
         rewriter.retire([op], (op.result(0), summed))
 
 
-def expert_gradient(rewriter: Rewriter, product: Operation) -> None:
-    """add_(total, run_product(x, dy, lengths))"""
-    _accumulate(rewriter, [product], "add_run_product", *product.operands_source(), product.attrs()["run"])
-
-
 def bias_gradient(rewriter: Rewriter, summation: Operation) -> None:
     """add_(total, sum(x, axis=0))"""
     x, axes = summation.operands_source()
