@@ -9,7 +9,7 @@
 #include <atomic>
 #include <vector>
 
-#include "team.h"
+#include "../team.h"
 #include "tensors.h"
 
 namespace gpt_static {
@@ -40,7 +40,6 @@ struct BlockLimits {
 // The largest come first, so that the threads end together.
 inline std::vector<Block> blocks_of(const Bounds& bounds, int64_t columns, BlockLimits most, int threads) {
   constexpr int64_t kColumnUnit = 64, kBlocksAThread = 6;
-  const auto divide_up = [](int64_t a, int64_t b) { return (a + b - 1) / b; };
   const int64_t units = divide_up(columns, kColumnUnit), wanted = threads > 1 ? kBlocksAThread * threads : 1;
   std::vector<Block> blocks;
   for (int64_t run = 0; run + 1 < static_cast<int64_t>(bounds.size()); ++run) {
@@ -66,7 +65,7 @@ template <class Body>
 void for_blocks(const Bounds& bounds, int64_t columns, BlockLimits most, const Body& body) {
   const std::vector<Block> blocks = blocks_of(bounds, columns, most, team_size());
   std::atomic<size_t> taken{0};
-  for_threads(true, [&](int, int) {
+  on_team(kParallelElements, [&](int, int) {
     for (size_t next; (next = taken.fetch_add(1, std::memory_order_relaxed)) < blocks.size();) body(blocks[next]);
   });
 }

@@ -3,8 +3,8 @@
 
 #include <vector>
 
+#include "../team.h"
 #include "registry.h"
-#include "team.h"
 
 namespace gpt_static::stock {
 
@@ -36,7 +36,8 @@ template <class Body>
 void for_halved_rows(const DenseTensor& both, const Body& body) {
   require(last_size(both) % 2 == 0, "swiglu of one input needs an even width");
   const int64_t width = last_size(both) / 2, rows = both.numel() / (2 * width);
-  for_rows(rows, rows * width, [&](int64_t row) { body(2 * row * width, (2 * row + 1) * width, row * width, width); });
+  parallel_for(rows, rows * width,
+               [&](int64_t row) { body(2 * row * width, (2 * row + 1) * width, row * width, width); });
 }
 
 inline void swiglu(const Context& context, const DenseTensor& gate, const OptionalTensor& up, DenseTensor* y) {

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "../team.h"
 #include "registry.h"
-#include "team.h"
 
 namespace gpt_static::stock {
 
@@ -22,7 +22,7 @@ struct Pieces {
   bool fit(const DenseTensor& whole, int axis) {
     if (axis < 0) axis += whole.dims().size();
     for (int i = 0; i < axis; ++i) rows *= whole.dims()[i];
-    return rows >= 64 && whole.numel() >= kTeamElements;
+    return rows >= 64 && whole.numel() >= kParallelElements;
   }
 
   void add(const DenseTensor& piece) {
@@ -36,7 +36,7 @@ struct Pieces {
     for (const Piece& piece : pieces) total += piece.row_bytes;
     require(total == row_bytes, "the pieces do not make up the whole tensor");
     char* const first = const_cast<char*>(static_cast<const char*>(whole.data()));
-    for_rows(rows, whole.numel(), [&](int64_t row) {
+    parallel_for(rows, whole.numel(), [&](int64_t row) {
       char* at = first + row * row_bytes;
       for (const Piece& piece : pieces) {
         char* own = piece.data + row * piece.row_bytes;

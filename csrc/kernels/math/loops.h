@@ -1,10 +1,7 @@
-// Loops over vectors and over threads.
-//
-// Results must not depend on the number of threads. So work is cut into pieces by its shape alone, threads only
-// share out those pieces, and partial sums are added in the order of the pieces.
+// Loops over vectors, on one thread or on all.
 #pragma once
 
-#include "../runtime.h"
+#include "../team.h"
 #include "simd.h"
 
 namespace gpt_static {
@@ -12,11 +9,8 @@ namespace {
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
-// With fewer elements than this, waking the team costs more than it saves.
-constexpr int64_t kParallelElements = 16384;
 // A vector unit does about this many multiply-adds in the time that one element takes to stream through.
 constexpr int64_t kProductsPerElement = 8;
 
@@ -37,24 +31,6 @@ ALWAYS_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
   int64_t index = begin;
   for (; index + kLanes <= end; index += kLanes) body(index, kLanes);
   if (index < end) body(index, static_cast<int>(end - index));
-}
-
-// body(thread, threads) on each thread. `elements` measures the whole job.
-// Flattening inlines every loop body, which the compiler's size limits would leave as a call for each vector.
-template <class Body>
-void on_team(int64_t elements, const Body& body) {
-  const TeamFunction call = [](const void* context, int thread, int threads)
-                                __attribute__((flatten)) { (*static_cast<const Body*>(context))(thread, threads); };
-  run_team(elements >= kParallelElements, call, &body);
-}
-
-// body(piece) for pieces of equal cost. Each thread takes one run of them, so from op to op it meets the same rows.
-template <class Body>
-void parallel_for(int64_t pieces, int64_t elements, const Body& body) {
-  on_team(pieces > 1 ? elements : 0, [&](int thread, int threads) {
-    const int64_t end = pieces * (thread + 1) / threads;
-    for (int64_t piece = pieces * thread / threads; piece < end; ++piece) body(piece);
-  });
 }
 
 // body(begin, end) for spans that cover `count` elements.
