@@ -1,4 +1,5 @@
 // Custom ops for work that no stock op does in one pass. gpt_static/backend/fusion/ puts them into programs.
+#include "../team.h"
 #include "custom.h"
 #include "fused_experts.h"
 #include "fused_muon.h"
@@ -75,7 +76,7 @@ Tensors run_head(const Tensor& x, const Tensor& table, const Tensor& labels, con
   const int64_t* ids = labels.data<int64_t>();
   require(std::all_of(ids, ids + rows, [=](int64_t id) { return id == ignored || (id >= 0 && id < classes); }),
           "a label lies outside the vocabulary");
-  const int64_t runs = (rows + most_rows - 1) / most_rows, run = (rows + runs - 1) / runs;
+  const int64_t runs = divide_up(rows, most_rows), run = divide_up(rows, runs);
   require(x.dtype() == table.dtype(), "a vocabulary head's input and table differ in type");
   Tensor loss = empty(labels.shape(), DataType::FLOAT32), dx = empty(x.shape(), x.dtype());
   const Tensor scratch = empty({run, classes}, x.dtype());
